@@ -1,0 +1,74 @@
+"""The distributed layer for PyTorch Lightning and plain PyTorch loops."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError, RankwiseError
+from rankwise.rank_zero import (
+    rank_zero_debug,
+    rank_zero_deprecation,
+    rank_zero_first,
+    rank_zero_info,
+    rank_zero_only,
+    rank_zero_warn,
+)
+from rankwise.registry import register_accelerator, register_cluster, register_precision, register_strategy
+
+if TYPE_CHECKING:
+    from rankwise.accelerators import Accelerator
+    from rankwise.clusters import Cluster
+    from rankwise.connector import connect
+    from rankwise.lightning.trainer import Trainer
+    from rankwise.plan import Plan
+    from rankwise.precision import Precision
+    from rankwise.strategies import Strategy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Accelerator",
+    "CheckpointError",
+    "Cluster",
+    "ConfigurationError",
+    "Plan",
+    "Precision",
+    "RankFailedError",
+    "RankwiseError",
+    "Strategy",
+    "Trainer",
+    "connect",
+    "rank_zero_debug",
+    "rank_zero_deprecation",
+    "rank_zero_first",
+    "rank_zero_info",
+    "rank_zero_only",
+    "rank_zero_warn",
+    "register_accelerator",
+    "register_cluster",
+    "register_precision",
+    "register_strategy",
+]
+
+# Imported on first use: torch and Lightning take seconds to load.
+_HOMES = {
+    "Accelerator": "accelerators",
+    "Cluster": "clusters",
+    "Plan": "plan",
+    "Precision": "precision",
+    "Strategy": "strategies",
+    "Trainer": "lightning.trainer",
+    "connect": "connector",
+}
+_SUBPACKAGES = ("accelerators", "clusters", "lightning", "pytorch_lightning", "strategies", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"rankwise.{_HOMES[name]}"), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"rankwise.{name}")
+    raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBPACKAGES})

@@ -1,0 +1,156 @@
+"""Reading and writing weights and optimizer state in the layout of one plain process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.containers import map_tensors
+
+Moments = dict[str, Any]
+"""One parameter's entry in ``optimizer.state``, such as ``{"step": ..., "exp_avg": ..., "exp_avg_sq": ...}``."""
+
+
+class TrainingState:
+    """The state of a model that every rank holds whole.
+
+    The per-parameter methods let a caller stream the state without ever holding all of it. For a partitioned model
+    every method is collective, so callers use them on all ranks, in the same order.
+    """
+
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.module = module
+        self.optimizers = list(optimizers)
+
+    def shape(self, parameter: Tensor) -> torch.Size:
+        """The shape of the whole parameter. Never communicates."""
+        return parameter.shape
+
+    def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """The user's parameter groups: today's options, and the module's parameters under "params"."""
+        return [dict(group) for group in optimizer.param_groups]
+
+    def write_group_options(self, optimizer: Optimizer, options: Sequence[Mapping[str, Any]]) -> None:
+        """Set the learning rate and other options of each of the user's groups."""
+        for group, saved in zip(optimizer.param_groups, options, strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+
+    def read_weight(self, parameter: Tensor) -> Tensor:
+        """The whole parameter, on every rank: the master copy, where the engine keeps one."""
+        return parameter.detach()
+
+    def write_weight(self, parameter: Tensor, value: Tensor) -> None:
+        """Set the parameter, and any master copy, from the whole value that every rank passes."""
+        parameter.detach().copy_(value)
+
+    def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
+        """The parameter's whole optimizer state, on every rank. Empty before its first step."""
+        return dict(optimizer.state.get(parameter, {}))
+
+    def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
+        """Set the parameter's optimizer state from the whole values that every rank passes."""
+        group = next(group for group in optimizer.param_groups if any(parameter is p for p in group["params"]))
+        optimizer.state[parameter] = place_moments(moments, parameter, group)
+
+    def entries(self) -> dict[str, Any]:
+        """The module's state dict with the live parameters as values. Tied parameters appear under each name."""
+        try:
+            return dict(self.module.state_dict(keep_vars=True))
+        except TypeError:  # an override of state_dict that takes no arguments
+            parameters = dict(self.module.named_parameters(remove_duplicate=False))
+            return {name: parameters.get(name, value) for name, value in self.module.state_dict().items()}
+
+    def weights(self, *, keep: bool = True) -> dict[str, Any]:
+        """The module's whole state dict. A rank that passes ``keep=False`` takes part, but may get nothing."""
+        return self.module.state_dict()
+
+    def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
+        self.module.load_state_dict(weights, strict=strict)
+
+    def optimizer_state(self, optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
+        """What ``optimizer.state_dict()`` gives in one process. ``keep`` is as for ``weights``."""
+        if hasattr(optimizer, "consolidate_state_dict"):  # torch's ZeroRedundancyOptimizer, made by the user
+            optimizer.consolidate_state_dict()
+            return optimizer.state_dict() if keep else {}
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+        optimizer.load_state_dict(dict(saved))
+
+
+class PartitionedState(TrainingState):
+    """Assembles whole state from the per-parameter methods, which an engine that partitions it overrides."""
+
+    def weights(self, *, keep: bool = True) -> dict[str, Any]:
+        parameters = {id(parameter) for parameter in self.module.parameters()}
+        gathered: dict[int, Tensor | None] = {}
+        weights = {}
+        for name, value in self.entries().items():
+            if id(value) in parameters and id(value) not in gathered:
+                whole = self.read_weight(value)
+                gathered[id(value)] = _copy_to_cpu(whole) if keep else None
+            if keep:
+                weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(_copy_to_cpu, value)
+        return weights
+
+    def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
+        entries = self.entries()
+        ids = {id(parameter) for parameter in self.module.parameters()}
+        parameters = {name: value for name, value in entries.items() if id(value) in ids}
+        problems = [
+            f"size mismatch for {name}: {tuple(weights[name].shape)} given, {tuple(self.shape(value))} in the model"
+            for name, value in parameters.items()
+            if name in weights and weights[name].shape != self.shape(value)
+        ]
+        if strict:
+            problems += [f"missing key {name!r}" for name in entries if name not in weights]
+            problems += [f"unexpected key {name!r}" for name in weights if name not in entries]
+        if problems:
+            raise RuntimeError(f"The weights do not fit {type(self.module).__name__}: {'; '.join(problems)}.")
+        for name, parameter in parameters.items():
+            if name in weights:
+                self.write_weight(parameter, weights[name])
+        others = {name: value for name, value in weights.items() if name not in parameters}
+        self.module.load_state_dict(others, strict=False)
+
+    def optimizer_state(self, optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
+        state, groups, index = {}, [], 0
+        for group in self.groups(optimizer):
+            groups.append(group | {"params": list(range(index, index + len(group["params"])))})
+            for parameter in group["params"]:
+                moments = self.read_moments(optimizer, parameter)
+                if moments and keep:
+                    state[index] = map_tensors(_copy_to_cpu, moments)
+                index += 1
+        return {"state": state, "param_groups": groups}
+
+    def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+        groups = self.groups(optimizer)
+        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
+        if sizes != saved_sizes:
+            raise ValueError(f"The saved optimizer has parameter groups of sizes {saved_sizes}, and this one {sizes}.")
+        self.write_group_options(optimizer, saved["param_groups"])
+        for group, saved_group in zip(groups, saved["param_groups"], strict=True):
+            for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+                if index in saved["state"]:
+                    self.write_moments(optimizer, parameter, saved["state"][index])
+
+
+def place_moments(moments: Moments, like: Tensor, group: Mapping[str, Any]) -> Moments:
+    """Copies of ``moments`` with the device and dtype that ``Optimizer.load_state_dict`` would give them."""
+
+    def place(key: str, value: Tensor) -> Tensor:
+        if key != "step":
+            return value.to(like.device, like.dtype if like.is_floating_point() else None, copy=True)
+        on_device = group.get("fused") or group.get("capturable")
+        return value.to(like.device, torch.float32, copy=True) if on_device else value.to("cpu", copy=True)
+
+    return {key: place(key, value) if isinstance(value, Tensor) else value for key, value in moments.items()}
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)

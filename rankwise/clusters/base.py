@@ -1,0 +1,88 @@
+"""The interface of a cluster, and the facts that it reports."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from rankwise.errors import ConfigurationError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """One rank's place in the job. Nodes may have different numbers of ranks."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node_rank: int = 0
+    num_nodes: int = 1
+
+    def __post_init__(self) -> None:
+        if not (
+            0 <= self.rank < self.world_size
+            and 0 <= self.local_rank < self.local_size <= self.world_size
+            and 0 <= self.node_rank < self.num_nodes <= self.world_size
+        ):
+            raise ConfigurationError(
+                f"{self} contradicts itself: each rank must be below its size, and no size above the world size. "
+                "Check the launcher's environment variables."
+            )
+
+    def sibling(self, local_rank: int) -> Topology:
+        """Another rank of this node, where a node's ranks are consecutive."""
+        return replace(self, rank=self.rank - self.local_rank + local_rank, local_rank=local_rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user's flags ask of a cluster. None means that the flag was left open."""
+
+    devices: int | None = None
+    num_nodes: int | None = None
+    available: int = 1
+    """The devices to use on a node where neither the flags nor the cluster say."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A cluster's answer."""
+
+    topology: Topology
+    """This process, or the node's first rank where the ranks are still to be started."""
+    external: bool = False
+    """True when every rank has been started already, by srun or torchrun for example."""
+    address: str = LOOPBACK
+    port: int | None = None
+    """Where rank zero awaits the others. None lets the launcher take a free port, on one node."""
+    store_is_served: bool = False
+    """True when the launcher already serves a TCP store at that address."""
+    devices_are_bound: bool = False
+    """True when each rank sees only its own GPU."""
+    job_id: str | None = None
+    """The same for every attempt of this job, and for no other job."""
+    attempt: int = 0
+    """How often the job has been requeued or restarted."""
+
+
+class Cluster(ABC):
+    """A way in which processes get started. It reads the mapping that it is given, never ``os.environ``."""
+
+    name: ClassVar[str] = "custom"
+    priority: ClassVar[int] = 100
+    """Among the clusters that detect themselves, the highest wins: the innermost launcher should."""
+    auto_strategy: ClassVar[str | None] = None
+    """What ``strategy="auto"`` means here, if not the accelerator's choice."""
+
+    @abstractmethod
+    def detect(self, env: Mapping[str, str]) -> str | None:
+        """The evidence that this cluster started the process, as in "RANK is set", or None."""
+
+    @abstractmethod
+    def layout(self, env: Mapping[str, str], request: Request) -> Layout:
+        """Combine the environment with the flags. Raise ``ConfigurationError``, showing both, where they differ."""

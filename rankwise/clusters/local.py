@@ -1,0 +1,34 @@
+"""No scheduler: this machine, or several whose owner starts the script on each."""
+
+from collections.abc import Mapping
+
+from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
+from rankwise.clusters.variables import master_port, optional_int, require_below
+from rankwise.errors import ConfigurationError
+
+
+class Local(Cluster):
+    name = "local"
+    priority = 0
+
+    def detect(self, env: Mapping[str, str]) -> str:
+        return "no launcher or scheduler was found"
+
+    def layout(self, env: Mapping[str, str], request: Request) -> Layout:
+        devices, nodes = request.devices or request.available, request.num_nodes or 1
+        missing = [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if not env.get(name)]
+        if nodes > 1 and missing:
+            raise ConfigurationError(
+                f"num_nodes={nodes}, but no scheduler was found and {', '.join(missing)} not set. On each node set "
+                "MASTER_ADDR and MASTER_PORT (the first node's) and NODE_RANK, or start the job with torchrun or srun."
+            )
+        node_rank = optional_int(env, "NODE_RANK") or 0
+        require_below("NODE_RANK", node_rank, "num_nodes", nodes)
+        topology = Topology(
+            rank=node_rank * devices,
+            world_size=nodes * devices,
+            local_size=devices,
+            node_rank=node_rank,
+            num_nodes=nodes,
+        )
+        return Layout(topology=topology, address=env["MASTER_ADDR"] if nodes > 1 else LOOPBACK, port=master_port(env))

@@ -1,0 +1,55 @@
+"""torchrun, and launchers that set the same variables."""
+
+from collections.abc import Mapping
+
+from rankwise.clusters.base import Cluster, Layout, Request, Topology
+from rankwise.clusters.variables import master_port, optional_int, require_below, require_flags_match, required_int
+from rankwise.errors import ConfigurationError
+
+
+class TorchElastic(Cluster):
+    name = "torchelastic"
+    priority = 40
+
+    def detect(self, env: Mapping[str, str]) -> str | None:
+        if "TORCHELASTIC_RUN_ID" in env:
+            return "TORCHELASTIC_RUN_ID is set"
+        if all(env.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
+            return "RANK, LOCAL_RANK and WORLD_SIZE are set"
+        return None
+
+    def layout(self, env: Mapping[str, str], request: Request) -> Layout:
+        because = "a launcher like torchrun started this process"
+        world_size = required_int(env, "WORLD_SIZE", because=because, minimum=1)
+        rank = required_int(env, "RANK", because=because)
+        local_rank = required_int(env, "LOCAL_RANK", because=because)
+        local_size = (
+            optional_int(env, "LOCAL_WORLD_SIZE", minimum=1)
+            or request.devices
+            or max(1, world_size // (request.num_nodes or 1))
+        )
+        require_below("RANK", rank, "WORLD_SIZE", world_size)
+        require_below("LOCAL_RANK", local_rank, "LOCAL_WORLD_SIZE", local_size)
+        node_rank = optional_int(env, "GROUP_RANK")
+        topology = Topology(
+            rank=rank,
+            world_size=world_size,
+            local_rank=local_rank,
+            local_size=local_size,
+            node_rank=rank // local_size if node_rank is None else node_rank,
+            num_nodes=optional_int(env, "GROUP_WORLD_SIZE", minimum=1) or -(-world_size // local_size),
+        )
+        require_flags_match(request, topology, launcher="torchrun", per_node="--nproc-per-node", nodes="--nnodes")
+        address, port = env.get("MASTER_ADDR"), master_port(env)
+        if not address or port is None:
+            raise ConfigurationError(
+                f"MASTER_ADDR={address!r} and MASTER_PORT={port!r}, but {because}. Set both to rank zero's address."
+            )
+        return Layout(
+            topology=topology,
+            external=True,
+            address=address,
+            port=port,
+            store_is_served=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            attempt=optional_int(env, "TORCHELASTIC_RESTART_COUNT") or 0,
+        )

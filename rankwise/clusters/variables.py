@@ -1,0 +1,49 @@
+"""Reading a launcher's variables, with errors that name them."""
+
+from collections.abc import Mapping
+
+from rankwise.clusters.base import Request, Topology
+from rankwise.errors import ConfigurationError
+
+
+def optional_int(env: Mapping[str, str], name: str, *, minimum: int = 0, maximum: int = 2**31 - 1) -> int | None:
+    text = env.get(name, "").strip()
+    if not text:
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 20 and minimum <= int(text) <= maximum):
+        raise ConfigurationError(
+            f"{name}={env[name]!r} is not a whole number from {minimum} to {maximum}. Correct it, or unset it."
+        )
+    return int(text)
+
+
+def required_int(env: Mapping[str, str], name: str, *, because: str, minimum: int = 0) -> int:
+    value = optional_int(env, name, minimum=minimum)
+    if value is None:
+        raise ConfigurationError(f"{name} is not set, but {because}. Set it for every process.")
+    return value
+
+
+def master_port(env: Mapping[str, str]) -> int | None:
+    return optional_int(env, "MASTER_PORT", minimum=1, maximum=65535)
+
+
+def require_below(name: str, value: int, limit_name: str, limit: int) -> None:
+    if value >= limit:
+        raise ConfigurationError(
+            f"{name}={value} contradicts {limit_name}={limit}: ranks count from 0 to {limit - 1}. Correct one of them."
+        )
+
+
+def require_flags_match(request: Request, topology: Topology, *, launcher: str, per_node: str, nodes: str) -> None:
+    """Refuse flags that contradict ranks which already run. ``per_node`` and ``nodes`` are the launcher's options."""
+    if request.devices not in (None, topology.local_size):
+        raise ConfigurationError(
+            f"devices={request.devices}, but {launcher} started {topology.local_size} processes on this node. "
+            f"Drop devices= to follow {launcher}, or launch with {per_node}={request.devices}."
+        )
+    if request.num_nodes not in (None, topology.num_nodes):
+        raise ConfigurationError(
+            f"num_nodes={request.num_nodes}, but {launcher} started processes on {topology.num_nodes}. "
+            f"Drop num_nodes= to follow {launcher}, or launch with {nodes}={request.num_nodes}."
+        )

@@ -1,0 +1,107 @@
+"""Collectives over torch.distributed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.collectives.base import Collective
+from rankwise.collectives.rendezvous import Seat, open_store, stays_on_loopback
+from rankwise.errors import ConfigurationError, RankwiseError
+
+_generations = itertools.count()
+_world: TorchCollective | None = None
+
+
+class TorchCollective(Collective):
+    """A torch process group for device tensors, and a gloo group for CPU tensors."""
+
+    def __init__(self, device: torch.device, group: Any, cpu_group: Any = None) -> None:
+        super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
+        self.group = group
+        self.cpu_group = cpu_group or group
+        self._default_group = dist.group.WORLD
+
+    @property
+    def is_open(self) -> bool:
+        return dist.is_initialized() and dist.group.WORLD is self._default_group
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        if not self.is_open:
+            raise RankwiseError(
+                "A collective was called after the process group had been destroyed. "
+                "Call torch.distributed.destroy_process_group() only once the ranks have nothing left to exchange."
+            )
+        return self.cpu_group if tensor.is_cpu else self.group
+
+    def _barrier(self) -> None:
+        self._all_reduce(torch.zeros(1, dtype=torch.int32, device="cpu"), "sum")
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group_for(tensor))
+
+    def _all_gather(self, tensor: Tensor) -> Tensor:
+        # gloo's worker threads cannot write to tensors made under inference_mode.
+        with torch.inference_mode(False):
+            stacked = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=tensor.device)
+            rows = list(stacked.unbind())
+        dist.all_gather(rows, tensor, group=self._group_for(tensor))
+        return stacked
+
+    def _broadcast(self, tensor: Tensor, src: int) -> None:
+        dist.broadcast(tensor, group=self._group_for(tensor), group_src=src)
+
+
+def join_world(seat: Seat, device: torch.device, *, backend: str, timeout: float) -> TorchCollective:
+    """The collective of all ranks. Creates torch's default group, or adopts one that exists already."""
+    global _world  # noqa: PLW0603 - mirrors torch's own process-wide default group
+    topology = seat.layout.topology
+    wait = timedelta(seconds=timeout)
+    if dist.is_initialized():
+        _check_adoptable(seat, device, backend)
+    else:
+        if stays_on_loopback(seat.layout):
+            interface = "lo" if sys.platform == "linux" else "lo0"
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        # A destroyed group leaves its keys in the store.
+        store = dist.PrefixStore(f"group{next(_generations)}", open_store(seat, timeout))
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=topology.rank,
+            world_size=topology.world_size,
+            timeout=wait,
+            device_id=device if backend == "nccl" else None,
+        )
+    if _world is None or not _world.is_open:
+        # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
+        _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
+    _world.device = device
+    return _world
+
+
+def current_world() -> TorchCollective | None:
+    return _world if _world is not None and _world.is_open else None
+
+
+def _check_adoptable(seat: Seat, device: torch.device, backend: str) -> None:
+    topology = seat.layout.topology
+    found = (dist.get_rank(), dist.get_world_size())
+    if found != (topology.rank, topology.world_size):
+        raise ConfigurationError(
+            f"The plan makes this process rank {topology.rank} of {topology.world_size}, but a process group exists "
+            f"in which it is rank {found[0]} of {found[1]}. Call torch.distributed.destroy_process_group() first."
+        )
+    if backend not in dist.get_backend_config():
+        raise ConfigurationError(
+            f"The plan needs the {backend!r} back end for {device.type}, but a {dist.get_backend()!r} process group "
+            f"exists. Destroy it first, or pass process_group_backend={dist.get_backend()!r}."
+        )

@@ -1,0 +1,62 @@
+"""Reaching the tensors inside batches and step outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """``value`` with ``function`` applied to its leaves, through mappings, sequences and dataclasses."""
+    if is_leaf(value):
+        return function(value)
+    if isinstance(value, Mapping):
+        mapped = {key: map_leaves(function, item, is_leaf) for key, item in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return mapped
+        same_type = copy.copy(value)
+        for key, item in mapped.items():
+            same_type[key] = item
+        return same_type
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item, is_leaf) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(record, field.name, map_leaves(function, getattr(value, field.name), is_leaf))
+        return record
+    return value
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(function, value, lambda leaf: isinstance(leaf, Tensor))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move everything that has a ``to`` method. Copies to a CUDA device do not block."""
+
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device, non_blocking=device.type == "cuda")
+        moved = item.to(device)
+        return item if moved is None else moved
+
+    return map_leaves(move, value, lambda leaf: callable(getattr(leaf, "to", None)))

@@ -1,0 +1,5 @@
+"""Splitting loaders over ranks."""
+
+from rankwise.data.feed import Feed
+
+__all__ = ["Feed"]

@@ -1,0 +1,1 @@
+"""Keeping a job from hanging in silence, and ending it cleanly."""

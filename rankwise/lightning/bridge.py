@@ -1,0 +1,221 @@
+"""Any rankwise strategy, in the shape that Lightning's loops expect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rankwise.containers import to_device
+from rankwise.lightning.checkpoints import Checkpoints
+from rankwise.lightning.internals import loaders, optimization
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.launcher import TrainerLauncher
+from rankwise.lightning.precision import PrecisionBridge
+from rankwise.lightning.ranks import RankBridge
+from rankwise.strategies import Strategy
+
+
+class Bridge(RankBridge):
+    """``trainer.strategy``. It adapts the rankwise strategy in ``core``, and never asks which engine that is."""
+
+    handles_gradient_accumulation = False
+    lightning_restore_optimizer = True
+    restore_checkpoint_after_setup = False
+
+    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+        super().__init__(core, namespace)
+        self.launcher = TrainerLauncher(self)
+        self.precision_plugin = PrecisionBridge(core, namespace)
+        self.checkpoints = Checkpoints(self)
+        self.lr_scheduler_configs: list[Any] = []
+        self._lightning_module: Any = None
+        self._optimizers: list[Optimizer] = []
+        self._lightning_optimizers: list[Any] = []
+        self._failed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lightning_optimizers": []}  # their classes are made on the fly
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.namespace.adopt(type(self), single_device=isinstance(self, SingleDeviceBridge))
+        self.optimizers = self._optimizers
+
+    # Model and optimizers.
+
+    @property
+    def lightning_module(self) -> Any:
+        return self._lightning_module
+
+    @property
+    def model(self) -> Any:
+        return self.core.wrapper if self.core.attached else self._lightning_module
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        if self.core.attached:
+            self.core.wrapper = model
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._lightning_optimizers = [optimization.wrap_optimizer(self, optimizer) for optimizer in optimizers]
+
+    def connect(self, model: Any) -> None:
+        self._lightning_module = model
+        self._failed = False
+
+    def setup_environment(self) -> None:
+        """The launcher has joined the ranks and pinned the device."""
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with self.namespace.empty_init(bool(empty_init)), self.core.precision.building():
+            yield
+
+    def model_sharded_context(self) -> AbstractContextManager[Any]:
+        return self.core.building()
+
+    def setup(self, trainer: Any) -> None:
+        module = self._lightning_module
+        workload = optimization.workload_of(trainer, module)
+        self.accelerator.setup(trainer)
+        self.core.attach(module, lambda: self._configure_optimizers() if workload.training else [], workload)
+        if workload.training:
+            self.optimizers = self.core.optimizers
+            self.lr_scheduler_configs += optimization.step_schedulers(self)
+        optimization.note_placement(self)
+        self.checkpoints.after_setup()
+
+    def _configure_optimizers(self) -> list[Optimizer]:
+        optimizers, self.lr_scheduler_configs = optimization.configure_optimizers(self)
+        return optimizers
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        """The Tuner calls this to start again with fresh optimizers."""
+        self.setup(trainer)
+
+    def _reset_optimizers_and_schedulers(self) -> None:
+        self.optimizers, self.lr_scheduler_configs = [], []
+
+    def model_to_device(self) -> None:
+        if not self.core.attached:
+            self._lightning_module.to(self.root_device)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+
+    def teardown(self) -> None:
+        self.checkpoints.before_release(failed=self._failed)
+        self.core.detach(failed=self._failed)
+        if self._lightning_module is not None and not self._failed:
+            optimization.move_to_cpu(self)
+        self.accelerator.teardown()
+
+    # Steps.
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        return loaders.process(self, dataloader)
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        device = device or self.root_device
+        if self._lightning_module is None:
+            return to_device(batch, device)
+        share = self.core.take_share(batch) if self.core.attached else batch
+        return optimization.transfer_batch(self._lightning_module, share, device, dataloader_idx)
+
+    def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        step = getattr(self._lightning_module, name)
+        step_end = getattr(self._lightning_module, f"{name}_end", None)
+
+        def whole_step(*args: Any, **kwargs: Any) -> Any:
+            return self.core.finish_step(step(*args, **kwargs), step_end)
+
+        return self.core.forward(whole_step, *args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("training_step", args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("validation_step", args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("test_step", args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("predict_step", args, kwargs)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return self.core.accumulate()
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module = self._lightning_module
+        optimization.call_hooks(self, "on_before_backward", closure_loss)
+        self.core.backpropagate(closure_loss, lambda loss: module.backward(loss, *args, **kwargs))
+        optimization.call_hooks(self, "on_after_backward")
+        return closure_loss.detach()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        return self.core.update(optimizer, closure, lambda: optimization.before_step(self, optimizer), **kwargs)
+
+    # Checkpoints.
+
+    @property
+    def checkpoint_io(self) -> Any:
+        return self.checkpoints.io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        self.checkpoints.io = io
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.checkpoints.weights()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self.checkpoints.optimizer_state(optimization.unwrap_optimizer(self.namespace, optimizer))
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.checkpoints.save(checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self.checkpoints.remove(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return self.checkpoints.load(checkpoint_path, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.checkpoints.load_weights(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.checkpoints.load_optimizers(checkpoint)
+
+    def _no_hook(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning calls these on every strategy. What we need at those points, ``internals`` installs."""
+
+    on_train_start = on_train_end = on_train_batch_start = post_training_step = _no_hook
+    on_validation_start = on_validation_end = on_test_start = on_test_end = _no_hook
+    on_predict_start = on_predict_end = _no_hook
+
+
+class SingleDeviceBridge(Bridge):
+    """Counts as a ``SingleDeviceStrategy``."""
+
+
+class ParallelBridge(Bridge):
+    """Counts as a ``DDPStrategy``: libraries test for that, and silently stop synchronising when it is false."""
+
+
+def bridge_for(core: Strategy, namespace: Namespace) -> Bridge:
+    single_device = not core.needs.several_devices
+    bridge = SingleDeviceBridge if single_device else ParallelBridge
+    namespace.adopt(bridge, single_device=single_device)
+    return bridge(core, namespace)

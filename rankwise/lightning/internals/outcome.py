@@ -1,0 +1,123 @@
+"""What a spawned or forked rank sends back, so that the caller's trainer looks as if it had done the work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+_MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+Shapes = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    result: Any
+    state: Any
+    should_stop: bool
+    ckpt_path: Any
+    weights: dict[str, Any] | None
+    members: dict[str, Any] | None
+    """The module's layers themselves, where ``setup`` or ``configure_model`` built some that the caller lacks."""
+    training_state: dict[str, Any] | None
+    loss_scale: dict[str, Any] | None
+    progress: dict[str, Any]
+    callbacks: dict[str, Any]
+    datamodule: dict[str, Any] | None
+    metrics: dict[str, dict[str, Any]]
+
+    @classmethod
+    def collect(cls, trainer: Any, result: Any, shapes_before: Shapes) -> Outcome | None:
+        """Called on every rank. Only a node's first reports."""
+        bridge, module = trainer.strategy, trainer.lightning_module
+        fitted = trainer.state.fn == "fit"
+        training_state = None
+        if fitted:
+            training_state = {
+                "optimizer_states": [bridge.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+                "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            }
+        if trainer.local_rank != 0:
+            return None
+        rebuilt = shapes_of(module) != shapes_before
+        return cls(
+            result=result,
+            state=trainer.state,
+            should_stop=trainer.should_stop,
+            ckpt_path=trainer.ckpt_path,
+            weights=module.state_dict() if (fitted or trainer.ckpt_path) and not rebuilt else None,
+            members={name: vars(module)[name] for name in _MEMBERS} if rebuilt else None,
+            training_state=training_state,
+            loss_scale=None if bridge.core.scaler is None else bridge.core.scaler.state_dict(),
+            progress={name: getattr(trainer, name).state_dict() for name in _LOOPS},
+            callbacks={callback.state_key: callback.state_dict() for callback in trainer.callbacks},
+            datamodule=None if trainer.datamodule is None else trainer.datamodule.state_dict(),
+            metrics={
+                name: dict(getattr(trainer, name))
+                for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+            },
+        )
+
+    def apply_to(self, trainer: Any) -> Any:
+        """Update the caller's trainer and module, and return the call's result."""
+        bridge, module = trainer.strategy, trainer.lightning_module
+        module.trainer = trainer
+        if self.members is not None:
+            vars(module).update(self.members)
+        if self.weights is not None:
+            bridge.core.precision.convert_module(module)
+            module.load_state_dict(self.weights, strict=False)  # a state_dict override may leave frozen layers out
+        if self.training_state is not None:
+            bridge.checkpoints.from_ranks = self.training_state
+        if self.loss_scale is not None and bridge.core.scaler is not None:
+            bridge.core.scaler.load_state_dict(self.loss_scale)
+        trainer.state, trainer.should_stop = self.state, self.should_stop
+        trainer._checkpoint_connector._ckpt_path = self.ckpt_path
+        for name, progress in self.progress.items():
+            _load_progress(bridge, getattr(trainer, name), progress, "")
+        self._apply_to_callbacks(trainer)
+        if self.datamodule and trainer.datamodule is not None:
+            trainer.datamodule.load_state_dict(self.datamodule)
+        for name, values in self.metrics.items():
+            setattr(trainer._logger_connector, f"_{name}", values)
+        return self.result
+
+    def _apply_to_callbacks(self, trainer: Any) -> None:
+        checkpointer = trainer.strategy.namespace.module("callbacks").ModelCheckpoint
+        for callback in trainer.callbacks:
+            if state := self.callbacks.get(callback.state_key):
+                if isinstance(callback, checkpointer):
+                    callback.dirpath = state["dirpath"]  # it drops most of a state that comes from another folder
+                    callback.current_score = state["current_score"]
+                callback.load_state_dict(state)
+
+
+def _load_progress(bridge: Any, loop: Any, progress: dict[str, Any], prefix: str) -> None:
+    """Counters only: ``loop.load_state_dict`` would also make the next fit a restart."""
+    own = {key: value for key, value in progress.get(f"{prefix}state_dict", {}).items() if key != "combined_loader"}
+    loop._load_from_state_dict(progress | {f"{prefix}state_dict": own}, prefix)
+    for name, child in vars(loop).items():
+        if isinstance(child, bridge.namespace.module("loops.loop")._Loop):
+            _load_progress(bridge, child, progress, f"{prefix}{name}.")
+
+
+def shapes_of(module: nn.Module) -> Shapes:
+    def describe(tensor: Tensor) -> Any:
+        return None if nn.parameter.is_lazy(tensor) or tensor.is_meta else tensor.shape
+
+    return {name: describe(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+
+
+def settle_log_folders(trainer: Any) -> None:
+    """Number the run's folder now. Asked afterwards, the caller's logger would name the next, empty one."""
+    loggers = trainer.strategy.namespace.module("loggers")
+    for logger in trainer.loggers:
+        if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger):
+            _ = logger.version
+
+
+def interrupt(trainer: Any, error: BaseException) -> None:
+    """Run ``on_exception`` hooks in the rank that failed. Lightning runs them only in the caller."""
+    trainer.strategy.namespace.module("trainer.call")._interrupt(trainer, error)

@@ -1,0 +1,14 @@
+"""Signals and stopping."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rankwise.lightning.internals.patches import Patches
+
+if TYPE_CHECKING:
+    from rankwise.lightning.bridge import Bridge
+
+
+def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)

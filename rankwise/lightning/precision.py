@@ -1,0 +1,68 @@
+"""``trainer.precision_plugin``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.optimization import unwrap_optimizer
+from rankwise.strategies import Strategy
+from rankwise.strategies.engine import parameters_of
+
+# Where stock Lightning keeps its GradScaler's state, so that either can resume the other's checkpoints.
+LOSS_SCALE_KEY = "MixedPrecision"
+
+
+class PrecisionBridge:
+    """Answers Lightning's questions about precision from the strategy, which owns it."""
+
+    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+        self._core = core
+        self._namespace = namespace
+
+    @property
+    def precision(self) -> str:
+        return self._core.precision.name
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self._core.scaler, "scaler", None)
+
+    def convert_input(self, data: Any) -> Any:
+        return self._core.precision.convert_input(data)
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return self._core.precision.building()
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._core.precision.computing(self._core.device)
+
+    tensor_init_context = module_init_context
+    train_step_context = val_step_context = test_step_context = predict_step_context = forward_context
+
+    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        return iter(parameters_of(optimizer))
+
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+    ) -> None:
+        if clip_val > 0:
+            kind = "value" if gradient_clip_algorithm == "value" else "norm"
+            self._core.clip(unwrap_optimizer(self._namespace, optimizer), **{kind: clip_val})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # Lightning would file it under this class's name
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._core.scaler is not None:
+            checkpoint[LOSS_SCALE_KEY] = self._core.scaler.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint.get(LOSS_SCALE_KEY) or checkpoint.get("native_amp_scaling_state")
+        if state and self._core.scaler is not None:
+            self._core.scaler.load_state_dict(state)

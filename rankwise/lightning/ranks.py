@@ -1,0 +1,149 @@
+"""Ranks, devices and collectives under Lightning's names."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rankwise.collectives import Collective
+from rankwise.collectives.torch_group import TorchCollective
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.plan import Plan
+from rankwise.strategies import Strategy
+
+T = TypeVar("T")
+
+
+class RankBridge:
+    """The part of ``trainer.strategy`` that knows no model."""
+
+    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+        self.core = core
+        self.namespace = namespace
+        self.accelerator: Any = namespace.accelerator(core.plan.accelerator)
+        self.cluster_environment: Any = _ClusterView(core)
+        namespace.share_rank(core)
+
+    def __repr__(self) -> str:
+        return f"<rankwise bridge to {self.core!r}>"
+
+    @property
+    def plan(self) -> Plan:
+        return self.core.plan
+
+    @property
+    def is_filler(self) -> bool:
+        """True while the current evaluation batch only keeps this rank in step."""
+        return self.core.is_filler
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.core.device
+
+    @property
+    def parallel_devices(self) -> list[torch.device]:
+        return [self.plan.parts.accelerator.device(index) for index in self.plan.devices]
+
+    @property
+    def global_rank(self) -> int:
+        return self.core.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.core.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.core.node_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.core.world_size
+
+    @property
+    def num_nodes(self) -> int:
+        return self.plan.num_nodes
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.plan.devices)
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.core.is_rank_zero
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.core.world_size > 1
+
+    @property
+    def process_group_backend(self) -> str:
+        return self.plan.options.process_group_backend or self.plan.parts.accelerator.backend
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        index, count = self.core.data_replica
+        return {"num_replicas": count, "rank": index}
+
+    def barrier(self, name: str | None = None) -> None:
+        self.core.barrier()
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return self.core.broadcast(obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        collective = self.collective_for(group)
+        if not isinstance(tensor, Tensor) or collective.size == 1:
+            return tensor
+        reduced = collective.reduce(tensor, "sum" if reduce_op is None else reduce_op)
+        if reduced.dtype is not tensor.dtype:  # a mean of integers, which Lightning would round down
+            return reduced
+        tensor.detach().copy_(reduced)  # Lightning reduces in place, and callers rely on it
+        return tensor
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        if not self.core.needs.several_devices:
+            return tensor  # as Lightning's single-device strategy does
+        return self.collective_for(group).all_gather(tensor, sync_grads=sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return bool(self.core.reduce(int(decision), "min" if all else "max"))
+
+    def collective_for(self, group: Any) -> Collective:
+        if group is None or group is dist.group.WORLD or group == "world":
+            return self.core.collective
+        return TorchCollective(self.root_device, group)
+
+
+class _ClusterView:
+    """What ``trainer.strategy.cluster_environment`` answers."""
+
+    def __init__(self, core: Strategy) -> None:
+        self._core = core
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return self._core.plan.layout.external
+
+    @property
+    def main_address(self) -> str:
+        return self._core.plan.layout.address
+
+    @property
+    def main_port(self) -> int | None:
+        return self._core.plan.layout.port
+
+    def world_size(self) -> int:
+        return self._core.world_size
+
+    def global_rank(self) -> int:
+        return self._core.rank
+
+    def local_rank(self) -> int:
+        return self._core.local_rank
+
+    def node_rank(self) -> int:
+        return self._core.node_rank

@@ -1,0 +1,99 @@
+"""The options that every strategy takes."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any
+
+from rankwise.errors import ConfigurationError, suggest
+
+DEFAULT_TIMEOUT_SECONDS = 30 * 60.0
+_CHOICES = {
+    "launcher": (None, "subprocess", "spawn", "fork"),
+    "checkpoint_format": ("single", "sharded"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Given to a strategy's constructor, to ``rankwise.connect`` or to ``rankwise.Trainer``."""
+
+    launcher: str | None = None
+    """How local ranks start: "subprocess", "spawn" or "fork". By default, the strategy's first choice."""
+    timeout: float = DEFAULT_TIMEOUT_SECONDS
+    """Seconds that ranks wait for each other before the job ends. By default ``RANKWISE_TIMEOUT``, else 30 minutes."""
+    process_group_backend: str | None = None
+    """torch.distributed's back end. By default, the accelerator's."""
+    gpu_memory_limit: float | None = None
+    """The fraction of its GPU's memory that each process may allocate."""
+    use_distributed_sampler: bool = True
+    """Split loaders over the ranks."""
+    exact_eval: bool = True
+    """Count each evaluation sample once. False pads instead."""
+    gather_predictions: bool = True
+    """Give every rank all predictions. False keeps each rank's own."""
+    shard_streams: bool = False
+    """Split an ``IterableDataset`` over the ranks too."""
+    checkpoint_format: str = "single"
+    """ "single" for one ordinary file, or "sharded" for a directory that all ranks write."""
+    requeue_signal: signal.Signals | None = signal.SIGUSR1
+    """The signal that makes a job save and requeue itself. None turns requeueing off."""
+    shared_memory: bool = True
+    """Reduce CPU tensors through shared memory when all ranks are on one host."""
+    fused_optimizer: bool = True
+    """Use torch's fused Adam and AdamW kernels where they are known to be right."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], env: Mapping[str, str]) -> Options:
+        """Check what a user gave, and fill in the rest from ``env`` and the defaults."""
+        defaults = {option.name: option.default for option in fields(cls)}
+        values = dict(given)
+        for name, value in given.items():
+            if name not in defaults:
+                raise ConfigurationError(f"{name}={value!r} is not a known option. {suggest(name, defaults)}")
+            if isinstance(defaults[name], bool) and not isinstance(value, bool):
+                raise ConfigurationError(f"{name}={value!r} is not a boolean. Pass True or False.")
+            if name in _CHOICES and value not in _CHOICES[name]:
+                choices = [choice for choice in _CHOICES[name] if choice]
+                raise ConfigurationError(f"{name}={value!r} is not known. {suggest(str(value), choices)}")
+        if values.get("timeout") is not None:
+            values["timeout"] = _seconds("timeout", values["timeout"])
+        else:
+            values["timeout"] = _seconds("RANKWISE_TIMEOUT", env.get("RANKWISE_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS)
+        if values.get("requeue_signal") is not None:
+            values["requeue_signal"] = _catchable_signal(values["requeue_signal"])
+        limit = values.get("gpu_memory_limit")
+        if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit <= 1):
+            raise ConfigurationError(
+                f"gpu_memory_limit={limit!r} is not a fraction of the GPU's memory. Pass a number above 0, up to 1."
+            )
+        return cls(**values)
+
+
+def _seconds(name: str, value: Any) -> float:
+    try:
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if isinstance(value, bool) or not 0 < seconds < 1e9:
+        raise ConfigurationError(
+            f"{name}={value!r} is not a usable time. Give seconds above 0 and below 1e9, as in 1800."
+        )
+    return seconds
+
+
+def _catchable_signal(value: Any) -> signal.Signals:
+    try:
+        named = isinstance(value, str)
+        chosen = signal.Signals["SIG" + value.upper().removeprefix("SIG")] if named else signal.Signals(value)
+    except (KeyError, ValueError):
+        chosen = None
+    if chosen is None or chosen.name in ("SIGKILL", "SIGSTOP"):
+        raise ConfigurationError(
+            f"requeue_signal={value!r} is not a signal that can be caught. Pass one like 'SIGUSR1'."
+        )
+    return chosen

@@ -1,0 +1,134 @@
+"""A strategy as a plain loop uses it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.checkpoints import plain
+from rankwise.errors import ConfigurationError
+from rankwise.health.control import Flag
+from rankwise.strategies.engine import Engine
+from rankwise.strategies.handle import ModelHandle
+from rankwise.strategies.needs import Workload
+
+
+class Strategy(Engine):
+    """How training is spread over ranks. Subclass it, override what differs, and register it under a name.
+
+    Args:
+        **options: The fields of ``rankwise.options.Options``, such as ``timeout`` and ``launcher``.
+    """
+
+    def setup(
+        self,
+        make_model: Callable[[], nn.Module],
+        make_optimizer: Callable[..., Optimizer | Sequence[Optimizer]] | None = None,
+    ) -> tuple[Any, Any]:
+        """Build the model and ``make_optimizer(model)``, when and where the engine needs them.
+
+        Returns the model to call, and the optimizer: a tuple if the factory gives several, None without a factory.
+        A strategy drives one model at a time, so hold several networks in one ``nn.Module``.
+        """
+        if not self.joined:
+            raise ConfigurationError(
+                "strategy.setup() was called outside a launch, where no ranks exist. "
+                "Put the loop in a function, and call rankwise.connect(...).launch(that_function)."
+            )
+        for name, factory, example in (
+            ("make_model", make_model, "lambda: Net()"),
+            ("make_optimizer", make_optimizer, "lambda model: torch.optim.AdamW(model.parameters())"),
+        ):
+            if isinstance(factory, nn.Module | Optimizer):
+                raise ConfigurationError(
+                    f"{name} is a finished {type(factory).__name__}, but the engine decides when and where to build "
+                    f"it. Pass a function, as in `{example}`."
+                )
+        self.detach()
+        with self.precision.building(), self.building():
+            module = make_model()
+        if not isinstance(module, nn.Module):
+            raise ConfigurationError(f"make_model returned {module!r}. Return a torch.nn.Module.")
+        several = False
+
+        def make_optimizers() -> list[Optimizer]:
+            nonlocal several
+            if make_optimizer is None:
+                return []
+            made = make_optimizer(module)
+            several = isinstance(made, list | tuple)
+            optimizers = list(made) if isinstance(made, list | tuple) else [made]
+            if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+                raise ConfigurationError(
+                    f"make_optimizer returned {made!r}. Return an optimizer or a list of them, "
+                    "and build schedulers afterwards on what setup() returns."
+                )
+            return optimizers  # type: ignore[return-value]
+
+        self.attach(module, make_optimizers, Workload(training=make_optimizer is not None or self.provides_optimizer))
+        return ModelHandle(module, self), tuple(self.optimizers) if several else next(iter(self.optimizers), None)
+
+    def shard(self, loader: Iterable[Any], *, train: bool = True) -> Iterable[Any]:
+        """This rank's batches, on the device. Each pass over the result is the next epoch."""
+        return self.feed.shard(loader, train=train)
+
+    @property
+    def is_filler(self) -> bool:
+        """True while the current evaluation batch only keeps this rank in step. Leave it out of your results."""
+        return self.feed.is_filler
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Use in place of ``loss.backward(**kwargs)``."""
+        if not (self.attached and self.workload.training):
+            raise ConfigurationError(
+                "strategy.backward() was called with no model in training. "
+                "Call strategy.setup(make_model, make_optimizer) first, inside the launch."
+            )
+        self.backpropagate(loss, lambda scaled: scaled.backward(**kwargs))
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> Any:
+        """Clip, update the weights and zero the gradients. ``closure`` is for optimizers such as LBFGS."""
+        if not (self.attached and any(optimizer is own for own in self.optimizers)):
+            raise ConfigurationError(
+                f"strategy.step() got a {type(optimizer).__name__} that the latest strategy.setup() did not return. "
+                "A strategy drives one model at a time: hold all networks in one nn.Module, and return all optimizers "
+                "from make_optimizer."
+            )
+        for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
+            if limit is not None and not limit > 0:
+                raise ConfigurationError(f"{name}={limit!r} is not above 0. Pass None to turn clipping off.")
+        loss = self.update(optimizer, closure, lambda: self.clip(optimizer, norm=clip_norm, value=clip_value))
+        optimizer.zero_grad()
+        for scheduler in self.schedulers:
+            scheduler.step()
+        self.control.poll()
+        return loss
+
+    @property
+    def should_stop(self) -> bool:
+        """True on all ranks from the same step on, once one was signalled or has set this. Save and return then."""
+        return bool(self.control.agreed)
+
+    @should_stop.setter
+    def should_stop(self, stop: bool) -> None:
+        if stop:
+            self.control.request(Flag.STOP)
+
+    def save(self, path: str | os.PathLike[str], /, **items: Any) -> None:
+        """Write the model, optimizers, anything with a ``state_dict`` and plain values. Call it on every rank."""
+        plain.save(self, path, items)
+
+    def load(self, path: str | os.PathLike[str], /, **items: Any) -> dict[str, Any]:
+        """Restore ``items`` in place, and return the checkpoint's other values. Call it on every rank."""
+        return plain.load(self, path, items)

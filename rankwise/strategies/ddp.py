@@ -1,0 +1,147 @@
+"""torch's DistributedDataParallel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwise.checkpoints.state import TrainingState
+from rankwise.errors import ConfigurationError
+from rankwise.strategies import replicas
+from rankwise.strategies.base import Strategy
+from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.needs import Needs
+
+_SET_BY_THE_PLAN = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
+_WRAPPER_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _SET_BY_THE_PLAN
+
+
+class DDP(Strategy):
+    """A replica on each rank, whose gradients are averaged in buckets while backward runs.
+
+    Args:
+        find_unused_parameters: Allow parameters that get no gradient in a step, for a graph traversal each step.
+            By default they are allowed only with several optimizers.
+        comm_hook: A DDP communication hook, such as ``fp16_compress_hook``.
+        comm_state: The hook's state.
+        comm_wrapper: A function that wraps the hook, such as ``fp16_compress_wrapper``.
+        **options: ``DistributedDataParallel``'s own arguments, and the options of every strategy.
+    """
+
+    needs = Needs(distributed_type="ddp")
+
+    def __init__(
+        self,
+        *,
+        find_unused_parameters: bool | None = None,
+        comm_hook: Callable[..., Any] | None = None,
+        comm_state: Any = None,
+        comm_wrapper: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> None:
+        for name in _SET_BY_THE_PLAN & options.keys():
+            raise ConfigurationError(f"DDP({name}=...) is decided by the plan. Drop it, and choose with devices=.")
+        if comm_hook is None and (comm_state is not None or comm_wrapper is not None):
+            raise ConfigurationError("DDP got a comm_state or comm_wrapper, but no comm_hook for it. Pass one.")
+        self.find_unused_parameters = find_unused_parameters
+        self.comm_hook, self.comm_state, self.comm_wrapper = comm_hook, comm_state, comm_wrapper
+        self.wrapper_options = {name: options.pop(name) for name in _WRAPPER_OPTIONS & options.keys()}
+        super().__init__(**options)
+
+    def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        self.precision.convert_module(module)
+        module.to(self.device)
+        self.optimizers = (
+            make_optimizers()
+        )  # first: their number decides on unused parameters, and they may freeze some
+        self.wrapper = self.wrap(module)
+        self.state = TrainingState(module, self.optimizers)
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        self._frozen_at_start = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+        if not (self.workload.training and any(parameter.requires_grad for parameter in module.parameters())):
+            return super().wrap(module)
+        find_unused = len(self.optimizers) > 1 if self.find_unused_parameters is None else self.find_unused_parameters
+        options = {"gradient_as_bucket_view": True, "find_unused_parameters": find_unused, **self.wrapper_options}
+        wrapper = DistributedDataParallel(module, **options)
+        # Backward, not forward, arms the reducer: a step may hold several of either, or call submodules directly.
+        wrapper.require_backward_grad_sync = False
+        wrapper.require_forward_param_sync = False
+        wrapper._static_graph_delay_allreduce_enqueued = True
+        self._graph_is_recorded = False
+        if self.comm_hook is not None:
+            hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
+            wrapper.register_comm_hook(self.comm_state, hook)
+        return wrapper
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return super().forward(function, *args, **kwargs)
+        with self.precision.computing(self.device):
+            return function(*args, **kwargs)
+
+    def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        wrapper = self.wrapper
+        if not (self.syncing and isinstance(wrapper, DistributedDataParallel)):
+            super().run_backward(loss, differentiate)
+            return
+        reducer: Any = wrapper.reducer
+        reducer._rebuild_buckets()
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters and not wrapper.static_graph else [])
+        differentiate(loss if self.scaler is None else self.scaler.scale(loss))
+        if wrapper.static_graph and not self._graph_is_recorded:
+            reducer._delay_all_reduce()
+            self._graph_is_recorded = True
+        try:
+            reducer._check_reducer_finalized()
+        except RuntimeError as error:
+            raise self._unused_parameters_error(loss) from error
+        # DDP ignores for good what was frozen when it was built, though fine-tuning unfreezes layers later.
+        replicas.average_gradients(self.collective, self._frozen_at_start)
+
+    def _unused_parameters_error(self, loss: Tensor) -> ConfigurationError:
+        accounted = _leaves_of(loss) | {id(parameter) for parameter in self._frozen_at_start}
+        names = [
+            name
+            for name, parameter in self.module.named_parameters()
+            if id(parameter) not in accounted or (parameter.requires_grad and parameter.grad is None)
+        ]
+        shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        return ConfigurationError(
+            f"On rank {self.rank}, these parameters got no gradient from the loss: {shown}. DDP waits for all of them. "
+            "If that is intended, use strategy='ddp_find_unused_parameters_true' or DDP(find_unused_parameters=True). "
+            "If they are never used, remove them or set requires_grad=False before training starts."
+        )
+
+    def sync_buffers(self) -> None:
+        wrapper = self.wrapper
+        if isinstance(wrapper, DistributedDataParallel):
+            wrapper.require_forward_param_sync = True
+            if wrapper.will_sync_module_buffers():
+                wrapper._sync_buffers()
+            wrapper.require_forward_param_sync = False
+
+    def release(self, *, failed: bool) -> None:
+        self._frozen_at_start = []
+        if isinstance(self.wrapper, DistributedDataParallel):
+            self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
+
+
+def _leaves_of(loss: Tensor) -> set[int]:
+    """The ids of the tensors that ``loss`` sends gradients to."""
+    leaves, seen, pending = set(), set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.add(id(node.variable))
+        pending.extend(following for following, _ in node.next_functions)
+    return leaves

@@ -1,0 +1,246 @@
+"""A strategy as an engine: the methods that an author overrides, and the fixed order in which both loops call them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from rankwise.checkpoints.state import TrainingState
+from rankwise.containers import to_device
+from rankwise.data import Feed
+from rankwise.errors import ConfigurationError
+from rankwise.health.activity import operation
+from rankwise.plan import Plan
+from rankwise.strategies import replicas
+from rankwise.strategies.batch_norm import synchronised_batch_norm
+from rankwise.strategies.member import Member
+from rankwise.strategies.needs import Workload
+from rankwise.strategies.redirect import call_through
+
+MakeOptimizers = Callable[[], list[Optimizer]]
+
+
+class Engine(Member):
+    """The defaults are plain data parallelism: whole replicas, whose gradients are averaged after backward."""
+
+    provides_optimizer = False
+    """True when the strategy's own settings define the optimizer, so that the user need not."""
+    module: nn.Module
+    """The user's model."""
+    wrapper: nn.Module
+    """What forward passes go through."""
+    state: TrainingState
+
+    def _start_over(self, plan: Plan) -> None:
+        super()._start_over(plan)
+        self.feed = Feed(self)
+        self.attached = False
+        self.workload = Workload()
+        self.optimizers: list[Optimizer] = []
+        self.schedulers: list[Any] = []
+        """Schedulers that the strategy's own settings define. The loop steps them after each optimizer step."""
+        self.scaler: Any = self.precision.make_scaler(self.device)
+        """Has ``state_dict`` and ``load_state_dict`` in ``GradScaler``'s layout, or is None."""
+        self.syncing = True
+        """False inside ``accumulate()``."""
+        self.batch_share = 1.0
+        """The weight of this rank's batch in a step's mean over ranks, where ranks get unequal batches."""
+        self._synced = False
+        self._finished: list[Optimizer] = []
+        self._on_detach = ExitStack()
+
+    # What an author may override.
+
+    @property
+    def data_replica(self) -> tuple[int, int]:
+        """Which part of each loader this rank reads, and how many parts there are."""
+        return self.rank, self.world_size
+
+    def building(self) -> AbstractContextManager[Any]:
+        """The context in which the model is constructed."""
+        return nullcontext()
+
+    def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        """Set ``wrapper``, ``optimizers`` and ``state``, in the order that the engine needs."""
+        self.precision.convert_module(module)
+        module.to(self.device)
+        self.wrapper = self.wrap(module)
+        self.optimizers = make_optimizers()
+        self.state = TrainingState(module, self.optimizers)
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        """Make the replicas agree, and return what forward passes should go through."""
+        replicas.broadcast_module(self.collective, module)
+        return module
+
+    def take_share(self, batch: Any) -> Any:
+        """This rank's part of a batch that several ranks have read."""
+        return batch
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call ``function``, which uses the model, as if it were the model's ``forward``."""
+        with self.precision.computing(self.device):
+            return call_through(self.wrapper, self.module, function, *args, **kwargs)
+
+    def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
+        """Turn this rank's outputs into the step's. ``step_end`` is the user's ``training_step_end`` or its like."""
+        return outputs if step_end is None else step_end(outputs)
+
+    def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        """Call ``differentiate(loss)``. If ``self.syncing``, leave the accumulated gradients averaged over ranks."""
+        differentiate(loss if self.scaler is None else self.scaler.scale(loss))
+        if self.syncing:
+            self.reduce_gradients(list(self.module.parameters()))
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Average gradients over the ranks. Also called before a step whose last backward was not synchronised."""
+        replicas.average_gradients(self.collective, parameters)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None:
+            self.scaler.unscale(optimizer)
+
+    def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
+        """Clip the synchronised, unscaled gradients. Exactly one of ``norm`` and ``value`` is given."""
+        if norm is not None:
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), norm)
+        elif value is not None:
+            nn.utils.clip_grad_value_(parameters_of(optimizer), value)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        """Call ``closure``, which leaves the gradients ready, and update the weights. Returns the closure's loss."""
+        if self.scaler is None:
+            return optimizer.step(closure=closure, **kwargs)
+        loss = closure()
+        if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+            self.scaler.step(optimizer, **kwargs)
+        return loss
+
+    def sync_buffers(self) -> None:
+        """After each step, make buffers such as BatchNorm's statistics agree, so that every rank evaluates alike."""
+        replicas.broadcast_tensors(self.collective, list(self.module.buffers()))
+
+    def release(self, *, failed: bool) -> None:
+        """Undo ``prepare``: leave an ordinary module with the trained weights, and a ``state`` that can still be saved.
+
+        With ``failed``, other ranks may be gone: do not communicate.
+        """
+
+    # The fixed order.
+
+    def attach(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> None:
+        """Take over a model that was built under ``building()``."""
+        self.detach()
+        self.check_workload(workload)
+        self.module, self.workload, self.schedulers = module, workload, []
+        self._synced, self._finished = False, []
+        if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
+            self._on_detach.enter_context(synchronised_batch_norm(module, self.collective))
+        with operation("model set-up"):
+            self.prepare(module, lambda: self._checked(make_optimizers()))
+        self.attached = True
+
+    def detach(self, *, failed: bool = False) -> None:
+        """Give the model back to the user."""
+        with self._on_detach:
+            if self.attached:
+                self.attached = False
+                with operation("model release"):
+                    self.release(failed=failed)
+                self.wrapper = self.module
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.detach(failed=True)
+            raise
+        self.detach()
+
+    def check_workload(self, workload: Workload) -> None:
+        if workload.training and workload.manual and not self.needs.manual_optimization:
+            raise ConfigurationError(
+                f"strategy={self.plan.strategy!r} cannot run a module with automatic_optimization=False. "
+                "Use automatic optimization, or strategy='ddp'."
+            )
+
+    def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        if len(optimizers) > 1 and not self.needs.several_optimizers:
+            raise ConfigurationError(
+                f"strategy={self.plan.strategy!r} drives one optimizer, and {len(optimizers)} were given. "
+                "Use one with several parameter groups, or strategy='ddp'."
+            )
+        if self.precision.scale_loss and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise ConfigurationError(
+                f"precision={self.plan.precision!r} scales the loss, which LBFGS cannot undo between its evaluations. "
+                "Use precision='bf16-mixed' or '32-true'."
+            )
+        return optimizers
+
+    def place(self, batch: Any) -> Any:
+        """A loader's batch as the model needs it: this rank's share, in the right dtype, on the device."""
+        return to_device(self.precision.convert_input(self.take_share(batch)), self.device)
+
+    @contextmanager
+    def accumulate(self, enabled: bool = True) -> Iterator[None]:
+        """Around forward and backward: add to the gradients without communicating. Divide the loss yourself."""
+        previous = self.syncing
+        self.syncing = previous and not enabled
+        try:
+            yield
+        finally:
+            self.syncing = previous
+
+    def backpropagate(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        self._finished = []
+        with operation("gradient reduction"):
+            self.run_backward(loss, differentiate)
+        self._synced = self.syncing
+
+    def finish_gradients(self, optimizer: Optimizer) -> None:
+        """Synchronise and unscale, once a step, so that what follows sees the gradients of one process."""
+        if any(optimizer is finished for finished in self._finished):
+            return
+        if not self._synced:
+            with operation("gradient reduction"):
+                self.reduce_gradients(parameters_of(optimizer))
+        self.unscale_gradients(optimizer)
+        self._finished.append(optimizer)
+
+    def clip(self, optimizer: Optimizer, *, norm: float | None = None, value: float | None = None) -> None:
+        self.finish_gradients(optimizer)
+        with operation("gradient clipping"):
+            if value is not None:
+                self.clip_gradients(optimizer, norm=None, value=value)
+            if norm is not None:
+                self.clip_gradients(optimizer, norm=norm, value=None)
+
+    def update(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None, before_step: Callable[[], None], **kwargs: Any
+    ) -> Any:
+        """One optimizer step: closure, sync, unscale, ``before_step`` (hooks and clipping), step."""
+
+        def prepare_gradients() -> Any:
+            loss = None if closure is None else closure()
+            self.finish_gradients(optimizer)
+            before_step()
+            # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
+            return self.reduce(loss) if isinstance(optimizer, LBFGS) else loss
+
+        with operation("optimizer step"):
+            loss = self.optimizer_step(optimizer, prepare_gradients, **kwargs)
+            self.sync_buffers()
+        self._finished = [finished for finished in self._finished if finished is not optimizer]
+        if len(self.optimizers) == 1:
+            self._synced = False  # so that a loss.backward() which goes round us is still averaged
+        return loss
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,22 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from rankwise.launchers.spawn import preload
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+# Ranks started with launcher="spawn" are forks of one server, so these imports are paid once a test run.
+preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer")
+preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test runs in a folder of its own, and leaves the environment as it found it."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

@@ -1,14 +1,83 @@
-"""Metrics."""
+"""The fixed points in Lightning's loops at which ranks exchange what they have logged."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from rankwise.lightning.internals.logbook import Logbook
 from rankwise.lightning.internals.patches import Patches
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
+_NOTHING = nullcontext()
+
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    pass
+    epoch_loop = trainer.fit_loop.epoch_loop
+    loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    books = {id(loop._results): Logbook(loop._results, bridge, patches) for loop in loops}
+    after = _Exchanges(trainer, bridge, books, patches).after_action if bridge.world_size > 1 else {}
+    is_idle = type(trainer.profiler) is bridge.namespace.module("profilers").PassThroughProfiler
+    stock_profile = trainer.profiler.profile
+
+    # Lightning runs every hook inside profiler.profile(name): the one place that is between any two of them.
+    def profile(action: str) -> AbstractContextManager[Any]:
+        profiled = _NOTHING if is_idle else stock_profile(action)
+        return _followed_by(profiled, after[action]) if action in after else profiled
+
+    patches.set(trainer.profiler, "profile", profile)
+
+
+@contextmanager
+def _followed_by(profiled: AbstractContextManager[Any], then: Callable[[], None]) -> Iterator[None]:
+    with profiled:
+        yield
+    then()
+
+
+class _Exchanges:
+    def __init__(self, trainer: Any, bridge: Bridge, books: dict[int, Logbook], patches: Patches) -> None:
+        self._trainer = trainer
+        self._bridge = bridge
+        self._books = books
+        module = f"[LightningModule]{type(bridge.lightning_module).__name__}"
+        self._batch_end = f"{module}.on_train_batch_end"
+        self.after_action: dict[str, Callable[[], None]] = {
+            f"{module}.on_train_start": self._look_for_late_logging,
+            "run_training_batch": self._exchange_step,
+            **{f"{module}.on_{stage}_epoch_end": self._exchange_epoch for stage in ("train", "validation", "test")},
+        }
+        patches.around(trainer._logger_connector, "epoch_end_reached", self._at_epoch_end)
+        patches.around(trainer._logger_connector, "update_eval_step_metrics", self._at_evaluation_step)
+
+    @property
+    def _book(self) -> Logbook:
+        return self._books[id(self._trainer._results)]
+
+    def _exchange_step(self) -> None:
+        self._book.exchange_step()
+
+    def _exchange_epoch(self) -> None:
+        self._book.exchange_epoch()
+
+    def _look_for_late_logging(self) -> None:
+        """``on_train_batch_end`` may log too. That takes a second exchange a step, so only where user code runs in it."""
+        owners = (self._bridge.lightning_module, *self._trainer.callbacks)
+        homes = [getattr(owner.on_train_batch_end, "__module__", None) or "" for owner in owners]
+        by_user = any(not home.startswith((f"{self._bridge.namespace.name}.", "rankwise.")) for home in homes)
+        if self._bridge.reduce_boolean_decision(by_user, all=False):
+            self.after_action[self._batch_end] = self._exchange_step
+
+    def _at_evaluation_step(self, stock: Callable[[int], None], step: int) -> None:
+        self._book.hold_step(step)
+        stock(step)
+
+    def _at_epoch_end(self, stock: Callable[[], None]) -> None:
+        stock()
+        if not self._trainer.training:
+            for step, values in self._book.exchange_held_steps().items():
+                self._trainer._logger_connector.log_metrics(values, step=step)
+        self._book.exchange_epoch()

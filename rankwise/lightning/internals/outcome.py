@@ -65,6 +65,8 @@ class Outcome:
         bridge, module = trainer.strategy, trainer.lightning_module
         module.trainer = trainer
         if self.members is not None:
+            for name in (name for members in self.members.values() for name in members):
+                vars(module).pop(name, None)  # a placeholder like `self.net = None` would hide the layer
             vars(module).update(self.members)
         if self.weights is not None:
             bridge.core.precision.convert_module(module)

@@ -1,0 +1,94 @@
+"""Reducing scalars by name, when ranks may bring different names in any order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from rankwise.collectives.base import Collective
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One rank's part. For ``op="mean"``, ``value`` is the mean over ``weight`` samples."""
+
+    value: Tensor
+    op: str = "mean"
+    weight: float = 1.0
+
+
+class NamedReducer(Generic[Name]):
+    """Ranks agree on a slot for each name once. After that an exchange is one reduction of a short vector.
+
+    Values on an accelerator are reduced there, apart from the CPU vector that says who took part, so that the host
+    never waits for the device. Minima and maxima take one more reduction.
+    """
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+        self._ops: dict[Name, str] = {}
+        self._dtype = torch.float64 if collective.device.type in ("cpu", "cuda") else torch.float32
+
+    def reduce(self, own: Mapping[Name, Contribution]) -> dict[Name, Tensor]:
+        """Collective: each name that any rank brings, reduced over the ranks that bring it, in one order everywhere."""
+        on_cpu = self._collective.device.type == "cpu"
+        while True:
+            parts = [own.get(name) for name in self._ops]
+            header = [float(not own.keys() <= self._ops.keys()), *(part.weight if part else 0.0 for part in parts)]
+            if on_cpu:
+                header += [_summand(part, part.value.item()) if part else 0.0 for part in parts]
+            totals = torch.tensor(header, dtype=torch.float64, device="cpu")
+            self._collective.reduce_(totals, "sum")
+            has_new_names, *numbers = totals.tolist()
+            if not has_new_names:
+                break
+            for names in self._collective.gather_objects({name: part.op for name, part in own.items()}):
+                self._ops = self._ops | names | self._ops
+        weights, ops = numbers[: len(parts)], list(self._ops.values())
+        if not any(weights):
+            return {}
+        divisors = [weight if weight and op == "mean" else 1.0 for op, weight in zip(ops, weights, strict=True)]
+        sums = totals[1 + len(parts) :] if on_cpu else self._sum_on_device(parts)
+        values = list((sums / self._vector(divisors)).unbind())
+        extremes = [slot for slot, op in enumerate(ops) if weights[slot] and op in ("min", "max")]
+        for slot, value in zip(extremes, self._extremes([(ops[slot], parts[slot]) for slot in extremes]), strict=True):
+            values[slot] = value
+        return {name: value for name, value, weight in zip(self._ops, values, weights, strict=True) if weight}
+
+    def _sum_on_device(self, parts: list[Contribution | None]) -> Tensor:
+        sums = self._stack([part.value if part and part.weight else None for part in parts], absent=0.0)
+        sums = sums * self._vector([_summand(part, 1.0) if part else 0.0 for part in parts])
+        self._collective.reduce_(sums, "sum")
+        return sums
+
+    def _extremes(self, slots: list[tuple[str, Contribution | None]]) -> list[Tensor]:
+        if not slots:
+            return []
+        signs = self._vector([1.0 if op == "max" else -1.0 for op, _ in slots])
+        signed = [None if part is None else part.value if op == "max" else -part.value for op, part in slots]
+        largest = self._stack(signed, absent=-math.inf)
+        self._collective.reduce_(largest, "max")
+        return list((largest * signs).unbind())
+
+    def _stack(self, values: list[Tensor | None], *, absent: float) -> Tensor:
+        device = self._collective.device
+        filler = torch.full((), absent, dtype=self._dtype, device=device)
+        return torch.stack(
+            [filler if value is None else value.detach().to(device, self._dtype, non_blocking=True) for value in values]
+        )
+
+    def _vector(self, numbers: list[float]) -> Tensor:
+        return torch.tensor(numbers, dtype=self._dtype, device="cpu").to(self._collective.device, non_blocking=True)
+
+
+def _summand(part: Contribution, value: float) -> float:
+    if not part.weight or part.op in ("min", "max"):
+        return 0.0
+    return value * part.weight if part.op == "mean" else value

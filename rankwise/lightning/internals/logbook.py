@@ -1,0 +1,161 @@
+"""What ``self.log`` writes to. Logging never communicates: values are exchanged by name at fixed points."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankwise.collectives.by_name import Contribution, NamedReducer
+from rankwise.lightning.internals.patches import Patches
+
+if TYPE_CHECKING:
+    from rankwise.lightning.bridge import Bridge
+
+
+class Logged(NamedTuple):
+    """Enough about a logged name for a rank that never logged it to hold the result."""
+
+    key: str
+    fx: str
+    name: str
+    prog_bar: bool
+    logger: bool
+    on_step: bool
+    on_epoch: bool
+    reduce_fx: str
+    enable_graph: bool
+    add_dataloader_idx: bool
+    dataloader_idx: int | None
+    metric_attribute: str | None
+
+
+class Logbook:
+    """Takes over one loop's result collection, which goes on holding each rank's own totals."""
+
+    def __init__(self, results: Any, bridge: Bridge, patches: Patches) -> None:
+        self._results = results
+        self._bridge = bridge
+        self._lightning = bridge.namespace.module("trainer.connectors.logger_connector.result")
+        self._stock_log, self._stock_cache = results.log, results._get_cache
+        self._arguments: dict[str, tuple[Any, ...]] = {}
+        self._shared: dict[str, Logged] = {}
+        self._this_step: dict[Logged, Contribution] = {}
+        self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
+        self._step_reducer: NamedReducer[Logged] = NamedReducer(bridge.core.collective)
+        self._epoch_reducer: NamedReducer[Logged] = NamedReducer(bridge.core.collective)
+        patches.set(results, "log", torch.compiler.disable(self._log))
+        if bridge.world_size > 1:
+            patches.set(results, "_get_cache", self._read)
+
+    def _log(self, fx: str, name: str, value: Any, *, batch_size: int | None = None, **options: Any) -> None:
+        results, is_tensor = self._results, isinstance(value, Tensor)
+        key = f"{fx}.{name}"
+        if options["add_dataloader_idx"] and results.dataloader_idx is not None:
+            key += f".{results.dataloader_idx}"
+        ours = options["sync_dist_group"] is None
+        if ours:
+            options["sync_dist_fn"] = self._lightning._Sync.no_op
+            if is_tensor and self._bridge.is_filler:
+                return
+        arguments = (results.dataloader_idx, *options.values())
+        item = results.get(key)
+        if (
+            is_tensor
+            and self._arguments.get(key) == arguments
+            and item is not None
+            and item.value.device == value.device
+        ):
+            # Lightning's own path builds and deep-copies the metadata on every call, which is most of its cost.
+            value = value if options["enable_graph"] else value.detach()
+            item.update(value, results._extract_batch_size(item, batch_size, item.meta))
+            item.has_reset = False
+        else:
+            self._stock_log(fx, name, value, batch_size=batch_size, **options)
+            self._arguments[key], item = arguments, results[key]
+            if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
+                self._shared[key] = _describe(key, fx, item.meta)
+        if is_tensor and options["on_step"] and (logged := self._shared.get(key)):
+            weight = self._bridge.core.batch_share if batch_size is None else batch_size
+            self._this_step[logged] = Contribution(item._forward_cache, logged.reduce_fx, weight)
+
+    def _read(self, item: Any, on_step: bool) -> Any:
+        if not (on_step or item.is_tensor or item.meta.sync.rank_zero_only) and item._computed is None:
+            return None  # computing a torchmetric communicates, and often only rank zero's progress bar is reading
+        return self._stock_cache(item, on_step)
+
+    def exchange_step(self) -> None:
+        """Collective: replace this step's values by their reductions."""
+        own, self._this_step = self._this_step, {}
+        for logged, value in self._step_reducer.reduce(own).items():
+            item = self._item(logged)
+            item._forward_cache = value.to(item.value.dtype)
+
+    def hold_step(self, step: int) -> None:
+        """Keep an evaluation step's values for ``exchange_held_steps``: ranks may run unequally many steps."""
+        for logged, part in self._this_step.items():
+            self._results[logged.key]._forward_cache = None  # or the loggers would get this rank's own value now
+            if logged.logger:
+                self._earlier_steps[step, logged] = part
+        self._this_step = {}
+
+    def exchange_held_steps(self) -> dict[int, dict[str, Tensor]]:
+        """Collective: the reduced values of the steps held so far, by step and by the name that loggers use."""
+        own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
+        reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._bridge.core.collective)
+        steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for (step, logged), value in reducer.reduce(own).items():
+            item = self._item(logged)
+            steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
+        return dict(sorted(steps.items()))
+
+    def exchange_epoch(self) -> None:
+        """Collective: compute each epoch value from all ranks' totals. The totals stay, so it can be repeated."""
+        own = {
+            logged: _total_of(item, logged)
+            for logged in self._shared.values()
+            if logged.on_epoch and _has_total(item := self._results.get(logged.key))
+        }
+        for logged, value in self._epoch_reducer.reduce(own).items():
+            item = self._item(logged)
+            if item.is_tensor:
+                item._computed = value.to(item.value.dtype)
+            elif item._computed is None:
+                item._computed = item.value.compute()
+
+    def _item(self, logged: Logged) -> Any:
+        """The entry for a name, made empty if only other ranks have logged it."""
+        if logged.key not in self._results:
+            fields = logged._asdict()
+            del fields["key"]
+            if logged.add_dataloader_idx and logged.dataloader_idx is not None:
+                fields["fx"] += f".{logged.dataloader_idx}"
+            meta = self._lightning._Metadata(**fields)
+            is_tensor = logged.metric_attribute is None
+            meta.sync = self._lightning._Sync(_should=is_tensor, fn=self._lightning._Sync.no_op)
+            item = self._results[logged.key] = self._lightning._ResultMetric(meta, is_tensor)
+            if logged.metric_attribute is not None:
+                item.value = self._bridge.lightning_module.get_submodule(logged.metric_attribute)
+        item = self._results[logged.key]
+        item.has_reset = False
+        return item
+
+
+def _describe(key: str, fx: str, meta: Any) -> Logged:
+    same = {field: getattr(meta, field) for field in Logged._fields if field not in ("key", "fx", "reduce_fx")}
+    return Logged(key=key, fx=fx, reduce_fx=meta.reduce_fx.__name__, **same)
+
+
+def _total_of(item: Any, logged: Logged) -> Contribution:
+    if not item.is_tensor:
+        return Contribution(torch.zeros((), device="cpu"), "sum")  # only says that the metric is to be computed
+    if logged.reduce_fx != "mean":
+        return Contribution(item.value, logged.reduce_fx)
+    samples = float(item.cumulated_batch_size)
+    return Contribution(item.value.double() / samples if item.value.is_cpu else item.value / samples, "mean", samples)
+
+
+def _has_total(item: Any) -> bool:
+    return item is not None and item.update_called and not item.has_reset

@@ -1,0 +1,36 @@
+"""Every built-in name that needs no environment of its own, through both loops, against one process."""
+
+import pytest
+
+from rankwise.registry import STRATEGIES
+from rankwise.testing import check_strategy
+
+ELSEWHERE = ("horovod", "xla")  # modules whose engines have suites of their own
+NEEDS_AN_NVME_BUILD = "deepspeed_stage_3_offload_nvme"
+
+
+def distinct_names():
+    """One name for each class and presets: an alias or a name that differs only by spawning runs the same code."""
+    names = {}
+    for name in STRATEGIES.names(plugins=False):
+        entry = STRATEGIES.entry(name)
+        if not isinstance(entry.target, str) or name in ("single_device", NEEDS_AN_NVME_BUILD):
+            continue
+        if not any(module in entry.target for module in ELSEWHERE):
+            names.setdefault((entry.target, frozenset({"launcher": "spawn", **entry.presets}.items())), name)
+    return list(names.values())
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+@pytest.mark.parametrize("name", distinct_names())
+def test_gives_the_result_of_one_process(name, devices):
+    report = check_strategy(name, devices=devices, accelerator="cpu", timeout=120)
+
+    assert len(report.results) == 15
+    if name.endswith("find_unused_parameters_true"):
+        assert {result.status for result in report.results} == {"passed"}
+
+
+@pytest.mark.parametrize("name", ["single_device", "ddp", "deepspeed_stage_3", "fsdp"])
+def test_gives_the_result_of_one_process_on_one_device(name):
+    assert not check_strategy(name, devices=1, accelerator="cpu", timeout=120).failures

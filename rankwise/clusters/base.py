@@ -38,6 +38,17 @@ class Topology:
         """Another rank of this node, where a node's ranks are consecutive."""
         return replace(self, rank=self.rank - self.local_rank + local_rank, local_rank=local_rank)
 
+    @classmethod
+    def first_of_node(cls, node_rank: int, *, num_nodes: int, devices: int) -> Topology:
+        """A node's first rank, where every node runs ``devices`` ranks."""
+        return cls(
+            rank=node_rank * devices,
+            world_size=num_nodes * devices,
+            local_size=devices,
+            node_rank=node_rank,
+            num_nodes=num_nodes,
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -64,10 +75,16 @@ class Layout:
     """True when the launcher already serves a TCP store at that address."""
     devices_are_bound: bool = False
     """True when each rank sees only its own GPU."""
+    cores: int | None = None
+    """The CPU cores that the scheduler gave to this rank alone."""
     job_id: str | None = None
-    """The same for every attempt of this job, and for no other job."""
+    """The scheduler's name for the job: the same after a requeue, and never that of another job."""
+    requeues: int = 0
+    """How often the scheduler has started the job over. Such a job resumes from its own checkpoints."""
+    agent: str | None = None
+    """Names the process that restarts this node's ranks, such as torchrun. No other process ever has that name."""
     attempt: int = 0
-    """How often the job has been requeued or restarted."""
+    """How often that process has restarted them after a failure."""
 
 
 class Cluster(ABC):

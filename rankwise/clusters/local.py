@@ -24,11 +24,5 @@ class Local(Cluster):
             )
         node_rank = optional_int(env, "NODE_RANK") or 0
         require_below("NODE_RANK", node_rank, "num_nodes", nodes)
-        topology = Topology(
-            rank=node_rank * devices,
-            world_size=nodes * devices,
-            local_size=devices,
-            node_rank=node_rank,
-            num_nodes=nodes,
-        )
+        topology = Topology.first_of_node(node_rank, num_nodes=nodes, devices=devices)
         return Layout(topology=topology, address=env["MASTER_ADDR"] if nodes > 1 else LOOPBACK, port=master_port(env))

@@ -1,8 +1,10 @@
 """torchrun, and launchers that set the same variables."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 
 from rankwise.clusters.base import Cluster, Layout, Request, Topology
+from rankwise.clusters.slurm import job_fields
 from rankwise.clusters.variables import master_port, optional_int, require_below, require_flags_match, required_int
 from rankwise.errors import ConfigurationError
 
@@ -52,4 +54,13 @@ class TorchElastic(Cluster):
             port=port,
             store_is_served=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
             attempt=optional_int(env, "TORCHELASTIC_RESTART_COUNT") or 0,
+            agent=_agent(env),
+            **job_fields(env),
         )
+
+
+def _agent(env: Mapping[str, str]) -> str | None:
+    """Run ids default to "none" and people reuse theirs, but each torchrun makes a log folder of a random name."""
+    error_file = PurePath(env.get("TORCHELASTIC_ERROR_FILE", ""))  # FOLDER/attempt_N/LOCAL_RANK/error.json
+    attempt_folder = error_file.parent.parent
+    return attempt_folder.parent.name if attempt_folder.name.startswith("attempt_") else None

@@ -24,8 +24,19 @@ def required_int(env: Mapping[str, str], name: str, *, because: str, minimum: in
     return value
 
 
+def required_text(env: Mapping[str, str], name: str, *, because: str) -> str:
+    if not env.get(name, "").strip():
+        raise ConfigurationError(f"{name} is not set, but {because}. Pass it on to every process.")
+    return env[name]
+
+
 def master_port(env: Mapping[str, str]) -> int | None:
     return optional_int(env, "MASTER_PORT", minimum=1, maximum=65535)
+
+
+def derived_port(number: int) -> int:
+    """A port for ranks that cannot agree on a free one: below the ephemeral range and torchrun's defaults."""
+    return 18_000 + number % 11_003  # a prime, so that no stride of job ids repeats early
 
 
 def require_below(name: str, value: int, limit_name: str, limit: int) -> None:
@@ -40,10 +51,10 @@ def require_flags_match(request: Request, topology: Topology, *, launcher: str, 
     if request.devices not in (None, topology.local_size):
         raise ConfigurationError(
             f"devices={request.devices}, but {launcher} started {topology.local_size} processes on this node. "
-            f"Drop devices= to follow {launcher}, or launch with {per_node}={request.devices}."
+            f"Drop devices= to follow {launcher}, or launch with {per_node} {request.devices}."
         )
     if request.num_nodes not in (None, topology.num_nodes):
         raise ConfigurationError(
             f"num_nodes={request.num_nodes}, but {launcher} started processes on {topology.num_nodes}. "
-            f"Drop num_nodes= to follow {launcher}, or launch with {nodes}={request.num_nodes}."
+            f"Drop num_nodes= to follow {launcher}, or launch with {nodes} {request.num_nodes}."
         )

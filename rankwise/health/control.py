@@ -1,10 +1,13 @@
 """The one small exchange a step, through which ranks agree to stop."""
 
+from __future__ import annotations
+
 import enum
 
 import torch
 
 from rankwise.collectives.base import Collective
+from rankwise.health.activity import operation
 
 
 class Flag(enum.IntFlag):
@@ -13,38 +16,86 @@ class Flag(enum.IntFlag):
     STOP = enum.auto()
     TERMINATE = enum.auto()
     REQUEUE = enum.auto()
+    FINISH = enum.auto()
+    """A Trainer's ``should_stop``, which unlike STOP can be taken back."""
+    VALIDATE = enum.auto()
+    BUSY = enum.auto()
+    VOTE = enum.auto()
 
 
-_FLAGS = (Flag.END_OF_DATA, Flag.STOP, Flag.TERMINATE, Flag.REQUEUE)
+PREEMPTED = Flag.TERMINATE | Flag.REQUEUE
+_LASTING = int(PREEMPTED | Flag.STOP)
+_BITS = range(Flag.VOTE.bit_length())
+_VOTE = int(Flag.VOTE)
 
 
 class Control:
     """Flags that any rank may raise and that all ranks then see at the same step."""
 
     def __init__(self, collective: Collective) -> None:
-        self._collective = collective
-        self._requested = Flag.NONE
-        self._exchanged = False
+        self.collective = collective
         self.agreed = Flag.NONE
+        """STOP, TERMINATE and REQUEUE, from the exchange on that carried them. The same on every rank."""
+        self._requested: set[int] = set()  # adding is atomic, and a signal handler may interrupt any other update
+        self._exchanged = False
+        self._vote: Vote | None = None
+
+    @property
+    def requested(self) -> Flag:
+        """What this rank has raised, whether or not the others know yet."""
+        return Flag(_union(self._requested))
 
     def request(self, flag: Flag) -> None:
         """Raise a flag on this rank. Safe inside a signal handler."""
-        self._requested |= flag
+        self._requested.add(int(flag))
 
     def exchange(self, once: Flag = Flag.NONE) -> Flag:
         """Collective: every flag raised on any rank. ``once`` is sent with this exchange and not remembered."""
-        seen = self._requested | once
-        if self._collective.size > 1:
-            raised = torch.tensor([flag in seen for flag in _FLAGS], dtype=torch.int32, device="cpu")
-            self._collective.reduce_(raised, "max")
-            seen = Flag(sum(flag for flag, on in zip(_FLAGS, raised.tolist(), strict=True) if on))
-        self.agreed |= seen & ~Flag.END_OF_DATA
+        vote, self._vote = self._vote, None
+        bits = int(once) | _union(self._requested) | (_VOTE if vote is not None and vote.mine else 0)
+        if self.collective.size > 1:
+            # A maximum for each bit, because not every transport has a bitwise or.
+            raised = torch.tensor([bits >> bit & 1 for bit in _BITS], dtype=torch.int32, device="cpu")
+            with operation("end of step"):
+                self.collective.reduce_(raised, "max")
+            bits = sum(on << bit for bit, on in enumerate(raised.tolist()))
+        if vote is not None:
+            vote.outcome = bool(bits & _VOTE)
+        if bits & _LASTING:
+            self.agreed |= bits & _LASTING
         self._exchanged = True
-        return seen
+        return Flag(bits & ~_VOTE)
 
     def poll(self) -> Flag:
         """The agreed flags at a step boundary. Communicates only if nothing has since the last boundary."""
-        if not self._exchanged:
+        if not self._exchanged or self._vote is not None:
             self.exchange()
         self._exchanged = False
         return self.agreed
+
+    def vote(self, yes: bool) -> Vote:
+        """Ask whether any rank says yes, at no cost if the answer can wait for the next exchange. Collective."""
+        if self._vote is not None:
+            self.exchange()
+        self._vote = Vote(self, yes)
+        return self._vote
+
+
+class Vote:
+    def __init__(self, control: Control, mine: bool) -> None:
+        self._control = control
+        self.mine = mine
+        self.outcome: bool | None = None
+
+    def result(self) -> bool:
+        """Whether any rank said yes. Every rank must ask at the same point."""
+        if self.outcome is None:
+            self._control.exchange()
+        return bool(self.outcome)
+
+
+def _union(flags: set[int]) -> int:
+    bits = 0
+    for flag in tuple(flags):
+        bits |= flag
+    return bits

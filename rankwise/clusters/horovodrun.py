@@ -1,13 +1,66 @@
-from collections.abc import Mapping
+"""horovodrun, and Horovod's runners on Spark and Ray, which set the same variables."""
 
-from rankwise.clusters.base import Cluster, Layout, Request
+from collections.abc import Mapping
+from dataclasses import replace
+
+from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
+from rankwise.clusters.slurm import job_fields
+from rankwise.clusters.variables import master_port, optional_int, require_below, require_flags_match, required_int
+from rankwise.errors import ConfigurationError
+
+_BECAUSE = "HOROVOD_RANK says that Horovod started this process"
+_PORTS = range(20_000, 30_000)  # below those that Linux hands out by itself
 
 
 class Horovodrun(Cluster):
     name = "horovodrun"
+    priority = 35
+    auto_strategy = "horovod"
 
     def detect(self, env: Mapping[str, str]) -> str | None:
-        return None
+        return "HOROVOD_RANK is set" if env.get("HOROVOD_RANK") else None
 
     def layout(self, env: Mapping[str, str], request: Request) -> Layout:
-        raise NotImplementedError
+        if env.get("HOROVOD_ELASTIC") == "1":
+            raise ConfigurationError(
+                "HOROVOD_ELASTIC=1, but rankwise cannot follow ranks that come and go within a run. "
+                "Start horovodrun with -np and -H, without --host-discovery-script, --min-np or --max-np."
+            )
+        topology = _topology(env)
+        # Where nodes have unequal numbers of ranks, only their first ranks know how many nodes there are.
+        asked = request if topology.local_rank == 0 else replace(request, num_nodes=None)
+        require_flags_match(asked, topology, launcher="horovodrun", per_node="slots", nodes="hosts")
+        # The Horovod strategy asks rank zero for its address and a free port. These serve the other strategies.
+        driver = env.get("HOROVOD_GLOO_RENDEZVOUS_ADDR") or LOOPBACK
+        driver_port = optional_int(env, "HOROVOD_GLOO_RENDEZVOUS_PORT", maximum=65535) or 0
+        return Layout(
+            topology=topology,
+            external=True,
+            address=LOOPBACK if topology.num_nodes == 1 else env.get("MASTER_ADDR") or driver,
+            port=master_port(env) or _PORTS[(driver_port + 1) % len(_PORTS)],
+            **job_fields(env),
+        )
+
+
+def _topology(env: Mapping[str, str]) -> Topology:
+    rank, size = _place(env, "HOROVOD")
+    local_rank, local_size = _place(env, "HOROVOD_LOCAL")
+    cross_rank, cross_size = _place(env, "HOROVOD_CROSS") if env.get("HOROVOD_CROSS_RANK") else (0, 1)
+    for name, value in (("HOROVOD_LOCAL_SIZE", local_size), ("HOROVOD_CROSS_SIZE", cross_size)):
+        if value > size:
+            raise ConfigurationError(f"{name}={value} is above HOROVOD_SIZE={size}. Correct one of them.")
+    return Topology(
+        rank=rank,
+        world_size=size,
+        local_rank=local_rank,
+        local_size=local_size,
+        node_rank=cross_rank,
+        num_nodes=max(cross_size, 1 if local_size == size else 2),
+    )
+
+
+def _place(env: Mapping[str, str], prefix: str) -> tuple[int, int]:
+    rank = required_int(env, f"{prefix}_RANK", because=_BECAUSE)
+    size = required_int(env, f"{prefix}_SIZE", because=_BECAUSE, minimum=1)
+    require_below(f"{prefix}_RANK", rank, f"{prefix}_SIZE", size)
+    return rank, size

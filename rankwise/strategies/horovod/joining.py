@@ -1,0 +1,124 @@
+"""Giving the same ranks both Horovod and torch.distributed, whichever of the two has the rendezvous."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import socket
+import sys
+import threading
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from rankwise.clusters.base import LOOPBACK, Topology
+from rankwise.clusters.membership import Membership
+from rankwise.clusters.variables import master_port
+from rankwise.collectives.rendezvous import Seat, open_store, reserve, stays_on_loopback
+from rankwise.errors import ConfigurationError
+from rankwise.strategies.horovod import library
+
+_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+_starts = itertools.count()
+
+
+def check_running_job(topology: Topology) -> None:
+    running = library.running_as()
+    if running not in (None, (topology.rank, topology.world_size)):
+        assert running is not None
+        raise ConfigurationError(
+            f"The plan makes this process rank {topology.rank} of {topology.world_size}, but hvd.init() has already "
+            f"made it rank {running[0]} of {running[1]}. Remove that call, since rankwise makes it once the ranks "
+            f"exist, or start the script with `horovodrun -np {topology.world_size}`."
+        )
+
+
+def seat_from_horovod(seat: Seat, timeout: float) -> Seat:
+    """Join the job that Horovod's own launcher started, and learn over it where rank zero awaits the others."""
+    if library.running_as() is None:
+        _init(timeout)
+    check_running_job(seat.layout.topology)
+    if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if (membership := Membership.read(os.environ)) is not None:
+        return Seat(membership.layout)
+    hvd = library.load()
+    layout = replace(seat.layout, topology=_with_true_nodes(seat.layout.topology))
+    listener = None
+    if layout.topology.rank == 0:
+        if layout.topology.num_nodes > 1:
+            layout = replace(layout, address=os.environ.get("MASTER_ADDR") or _own_address(interface))
+        if master_port(os.environ) is None:
+            reserved = reserve(replace(layout, port=None))
+            layout, listener = reserved.layout, reserved.listener
+    address, port = hvd.broadcast_object((layout.address, layout.port), name="rankwise.address")
+    return Seat(replace(layout, address=address, port=port), listener)
+
+
+def _with_true_nodes(topology: Topology) -> Topology:
+    """Horovod's cross rank skips the nodes that have fewer ranks, so it is no node rank."""
+    host = os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+    hosts = list(dict.fromkeys(library.load().allgather_object(host, name="rankwise.hosts")))
+    return replace(topology, node_rank=hosts.index(host), num_nodes=len(hosts))
+
+
+def _own_address(interface: str | None) -> str:
+    """On the interface that Horovod's launcher found to connect all nodes."""
+    import psutil  # Horovod requires it
+
+    addresses = psutil.net_if_addrs().get(interface or "", [])
+    return next((str(found.address) for found in addresses if found.family == socket.AF_INET), socket.gethostname())
+
+
+def start_horovod(seat: Seat, timeout: float) -> None:
+    """Do horovodrun's job for ranks that something else has started: rank zero serves Horovod's rendezvous."""
+    layout, topology = seat.layout, seat.layout.topology
+    on_loopback = stays_on_loopback(layout)
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or (_LOOPBACK_INTERFACE if on_loopback else "")
+    if interface:
+        os.environ.setdefault("HOROVOD_GLOO_IFACE", interface.split(",")[0])
+    if topology.world_size > 1:
+        store = dist.PrefixStore(f"horovod{next(_starts)}", open_store(seat, timeout))
+        if topology.rank == 0:
+            store.set("port", str(_serve_rendezvous(LOOPBACK if on_loopback else "")))
+        if topology.local_rank == 0:
+            store.set(f"node{topology.node_rank}", str(topology.local_size))
+        sizes = [int(store.get(f"node{node}")) for node in range(topology.num_nodes)]
+        os.environ.update(
+            rank_variables(topology, sizes),
+            HOROVOD_CONTROLLER="gloo",
+            HOROVOD_CPU_OPERATIONS="gloo",
+            HOROVOD_GLOO_RENDEZVOUS_ADDR=LOOPBACK if on_loopback else layout.address,
+            HOROVOD_GLOO_RENDEZVOUS_PORT=store.get("port").decode(),
+        )
+    _init(timeout)
+
+
+def rank_variables(topology: Topology, node_sizes: list[int]) -> dict[str, str]:
+    """What horovodrun would tell this rank, on nodes with ``node_sizes`` ranks."""
+    peers = [node for node, size in enumerate(node_sizes) if size > topology.local_rank]
+    return {
+        "HOROVOD_HOSTNAME": f"node{topology.node_rank}",  # only a key that groups a node's ranks
+        "HOROVOD_RANK": str(topology.rank),
+        "HOROVOD_SIZE": str(topology.world_size),
+        "HOROVOD_LOCAL_RANK": str(topology.local_rank),
+        "HOROVOD_LOCAL_SIZE": str(topology.local_size),
+        "HOROVOD_CROSS_RANK": str(peers.index(topology.node_rank)),
+        "HOROVOD_CROSS_SIZE": str(len(peers)),
+    }
+
+
+def _serve_rendezvous(address: str) -> int:
+    # Not through RendezvousServer, which always listens on every interface.
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    server = RendezvousHTTPServer((address, 0), RendezvousHandler, verbose=False)
+    threading.Thread(target=server.serve_forever, name="horovod-rendezvous", daemon=True).start()
+    return int(server.server_port)
+
+
+def _init(timeout: float) -> None:
+    # Horovod gives up on a silent peer after 30 s. Our watchdog says which rank it was, so it should come first.
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
+    library.load().init()

@@ -1,43 +1,140 @@
 """What Lightning's Trainer builds in place of its own accelerator connector."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from rankwise.connector import connect
+from rankwise.connector.flags import is_auto
 from rankwise.errors import ConfigurationError
-from rankwise.lightning.bridge import bridge_for
+from rankwise.lightning.bridge import Bridge, bridge_for
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_strategies import is_foreign, translate_strategy
+from rankwise.lightning.translation.accelerators import translate_accelerator
+from rankwise.lightning.translation.choices import Choices, shown
+from rankwise.lightning.translation.clusters import translate_cluster
+from rankwise.lightning.translation.plugins import as_list, claim_plugins
+from rankwise.lightning.translation.precisions import check_precision, translate_precision
+from rankwise.rank_zero import rank_zero_info
+
+# Lightning passes these on every call, so they cannot be told from a choice.
+_DEFAULTS = {"num_nodes": 1, "precision": None, "sync_batchnorm": False, "use_distributed_sampler": True}
+_FLAGS = ("strategy", "accelerator", "devices", *_DEFAULTS)
 
 
 class Connector:
+    """Turns a Trainer's flags into a bridge.
+
+    Args:
+        flags: What Lightning hands its own connector.
+        options: The keywords that only ``rankwise.Trainer`` has.
+        overrides: What was passed to ``register``, which wins.
+    """
+
     def __init__(
-        self,
-        namespace: Namespace,
-        options: dict[str, Any],
-        *,
-        strategy: Any,
-        accelerator: Any,
-        devices: Any,
-        num_nodes: int,
-        precision: Any,
-        plugins: Any,
-        sync_batchnorm: bool,
-        use_distributed_sampler: bool,
-        benchmark: bool | None,
-        deterministic: Any,
+        self, namespace: Namespace, flags: Mapping[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
     ) -> None:
-        if plugins:
-            raise ConfigurationError(f"plugins={plugins!r} is not supported.")
-        namespace.set_torch_flags(deterministic=deterministic, benchmark=benchmark)
-        core = connect(
-            strategy=strategy,
-            accelerator=accelerator,
-            devices=devices,
-            num_nodes=None if num_nodes == 1 else num_nodes,  # Lightning's default cannot be told from a choice
-            precision=precision,
-            sync_batchnorm=sync_batchnorm,
-            **options | ({} if use_distributed_sampler else {"use_distributed_sampler": False}),
-        )
+        choices = _collect(namespace, flags, options, overrides)
+        precision, environment = choices.get("precision"), choices.get("cluster")
+        checkpoint_io = choices.values.pop("checkpoint_io", None)
+        accelerator = translate_accelerator(namespace, choices)
+        translate_cluster(namespace, choices)
+        core = connect(**choices.values | {"precision": translate_precision(namespace, precision)})
+        check_precision(precision, core)
+        namespace.set_torch_flags(deterministic=flags["deterministic"], benchmark=flags["benchmark"])
+
         self.strategy = bridge_for(core, namespace)
+        self.strategy.adopt_plugins(accelerator=accelerator, environment=environment)
+        if checkpoint_io is not None:
+            self.strategy.checkpoint_io = checkpoint_io
         self.use_distributed_sampler = False  # the bridge splits the loaders, so Lightning must not
         self.is_distributed = core.world_size > 1
-        self.cluster_environment = self.strategy.cluster_environment
+
+    @property
+    def accelerator(self) -> Any:
+        return self.strategy.accelerator
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self.strategy.cluster_environment
+
+    @property
+    def precision_plugin(self) -> Any:
+        return self.strategy.precision_plugin
+
+
+def make_connector(
+    namespace: Namespace, flags: dict[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Any:
+    """Ours, or Lightning's own for a strategy that only Lightning can run."""
+    strategy = flags["strategy"]
+    for flag in ("strategy", "accelerator", "plugins"):
+        for part in as_list(flags[flag]):
+            namespace.refuse_other(part)
+    if isinstance(strategy, Bridge):  # another Trainer's
+        flags = flags | {"strategy": strategy.core}
+    elif "strategy" not in overrides and is_foreign(namespace, strategy):
+        return _pass_through(namespace, flags, options, overrides)
+    return Connector(namespace, flags, options, overrides)
+
+
+def _pass_through(
+    namespace: Namespace, flags: dict[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Any:
+    strategy = f"strategy={shown(flags['strategy'])}"
+    if options:
+        raise ConfigurationError(
+            f"{strategy} is Lightning's to run, so {_written(options)} would have no effect. "
+            "Drop that, or choose one of rankwise's strategies."
+        )
+    applied = {name: value for name, value in overrides.items() if name in _FLAGS}
+    _announce(_replaced(_chosen(flags), applied), applied)
+    unused = {name: value for name, value in overrides.items() if name not in applied}
+    rank_zero_info(
+        "rankwise: %s is not one of ours, so Lightning runs it untouched, without rankwise's guarantees%s.",
+        strategy,
+        f" and without {_written(unused)}" if unused else "",
+    )
+    return namespace.stock_connector(**flags | applied)
+
+
+def _collect(
+    namespace: Namespace, flags: Mapping[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Choices:
+    choices = Choices(_chosen(flags) | dict(options))
+    claim_plugins(namespace, flags["plugins"], choices)
+    replaced = _replaced(choices.values, overrides)
+    if "strategy" in overrides:
+        choices.values["strategy"] = overrides["strategy"]
+    translate_strategy(namespace, choices)
+    others = {name: value for name, value in overrides.items() if name != "strategy"}
+    _announce(_replaced(choices.values, others) | replaced, overrides)
+    choices.values.update(others)
+    return choices
+
+
+def _chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
+    def is_default(name: str, value: Any) -> bool:
+        return is_auto(value) or (name in _DEFAULTS and repr(value) == repr(_DEFAULTS[name]))
+
+    return {name: flags[name] for name in _FLAGS if not is_default(name, flags[name])}
+
+
+def _replaced(own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: own[name] for name, value in overrides.items() if name in own and str(own[name]) != str(value)}
+
+
+def _announce(replaced: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    if replaced:
+        _notice_once(_written({name: overrides[name] for name in replaced}), _written(replaced))
+
+
+@cache
+def _notice_once(new: str, old: str) -> None:
+    rank_zero_info("rankwise: using %s in place of the script's %s.", new, old)
+
+
+def _written(keywords: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={shown(value)}" for name, value in keywords.items())

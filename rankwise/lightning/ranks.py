@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,17 @@ class RankBridge:
         self.accelerator: Any = namespace.accelerator(core.plan.accelerator)
         self.cluster_environment: Any = _ClusterView(core)
         namespace.share_rank(core)
+        namespace.module("plugins").ClusterEnvironment.register(_ClusterView)
+        if type(core).building is Strategy.building:
+            # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().
+            stock = namespace.module("strategies").Strategy
+            vars(self)["model_sharded_context"] = MethodType(stock.model_sharded_context, self)
+
+    def adopt_plugins(self, *, accelerator: Any, environment: Any) -> None:
+        """Show the Lightning objects that the user passed, if any, where Lightning's own strategies show them."""
+        if accelerator is not None:
+            self.accelerator = accelerator
+        self.cluster_environment.given = environment
 
     def __repr__(self) -> str:
         return f"<rankwise bridge to {self.core!r}>"
@@ -33,6 +45,21 @@ class RankBridge:
     @property
     def plan(self) -> Plan:
         return self.core.plan
+
+    @property
+    def strategy_name(self) -> str:
+        return self.plan.distributed_type
+
+    @property
+    def _ddp_kwargs(self) -> dict[str, Any]:
+        """Private in ``DDPStrategy``, but libraries check ``broadcast_buffers`` and the like there."""
+        options = dict(getattr(self.core, "wrapper_options", {}))
+        if (find_unused := getattr(self.core, "find_unused_parameters", None)) is not None:
+            options["find_unused_parameters"] = find_unused
+        return options
+
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        return None if self.root_device.type == "cpu" else [self.root_device.index]
 
     @property
     def is_filler(self) -> bool:
@@ -123,6 +150,14 @@ class _ClusterView:
 
     def __init__(self, core: Strategy) -> None:
         self._core = core
+        self.given: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest is up to the environment that the user passed."""
+        given = None if name.startswith("__") else vars(self).get("given")
+        if given is None:
+            raise AttributeError(f"This cluster environment has no attribute {name!r}.")
+        return getattr(given, name)
 
     @property
     def creates_processes_externally(self) -> bool:

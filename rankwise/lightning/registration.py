@@ -1,42 +1,66 @@
 """Making Lightning's own Trainer use our connector."""
 
+from __future__ import annotations
+
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from rankwise.lightning.connector import Connector
-from rankwise.lightning.internals.namespace import Namespace, installed_namespaces
+from rankwise.lightning.internals.namespace import NAMESPACES, Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.options import Options
 
+_FLAGS = ("strategy", "accelerator", "devices", "num_nodes", "precision", "sync_batchnorm", "cluster")
+
 _lock = threading.RLock()
-_registered = Patches()
+_patches = Patches()
+_overrides: dict[str, Any] | None = None
+"""None while nothing is registered."""
+_building = threading.local()
 
 
 def register(**options: Any) -> None:
-    """Resolve every Lightning ``Trainer`` built from now on with rankwise. ``options`` apply to each of them."""
-    Options.parse(options, {})
+    """Resolve every Lightning ``Trainer`` built from now on with rankwise, in both of Lightning's namespaces.
+
+    Args:
+        **options: Any argument of ``rankwise.connect``, such as ``strategy``, ``devices`` or ``timeout``. It applies
+            to each Trainer and replaces the Trainer's own, with a notice. A later call replaces an earlier one.
+    """
+    global _overrides  # noqa: PLW0603
+    Options.parse({name: value for name, value in options.items() if name not in _FLAGS}, {})
     with _lock:
-        _registered.undo()
-        for namespace in installed_namespaces():
-            _replace_connector(_registered, namespace, options)
+        _patches.undo()
+        _overrides = options
+        for namespace in NAMESPACES:
+            namespace.replace_connector(_patches, partial(_build_connector, namespace))
 
 
 def unregister() -> None:
     """Undo ``register``. Trainers that exist keep their strategies."""
+    global _overrides  # noqa: PLW0603
     with _lock:
-        _registered.undo()
+        _patches.undo()
+        _overrides = None
 
 
 @contextmanager
-def registered(namespace: Namespace, options: dict[str, Any]) -> Iterator[None]:
-    """``register`` for the construction of one Trainer."""
+def registered(namespace: Namespace, options: Mapping[str, Any]) -> Iterator[None]:
+    """Our connector for the next Trainer that this thread builds."""
     with _lock, Patches() as patches:
-        _replace_connector(patches, namespace, options)
-        yield
+        namespace.replace_connector(patches, partial(_build_connector, namespace))
+        _building.options = options
+        try:
+            yield
+        finally:
+            _building.options = None
 
 
-def _replace_connector(patches: Patches, namespace: Namespace, options: dict[str, Any]) -> None:
-    patches.set(namespace.module("trainer.trainer"), "_AcceleratorConnector", partial(Connector, namespace, options))
+def _build_connector(namespace: Namespace, **flags: Any) -> Any:
+    from rankwise.lightning.connector import make_connector  # imports torch, which a script may want to set up first
+
+    options, _building.options = getattr(_building, "options", None), None
+    if options is None and _overrides is None:  # another thread's stock Trainer, while we build one of ours
+        return namespace.stock_connector(**flags)
+    return make_connector(namespace, flags, options or {}, _overrides or {})

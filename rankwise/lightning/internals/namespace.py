@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rankwise.errors import ConfigurationError
+from rankwise.lightning.import_hook import when_imported
+from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import current_rank
-from rankwise.strategies import Strategy
+
+if TYPE_CHECKING:
+    from rankwise.strategies import Strategy
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_ACCELERATORS = {"cuda": "CUDAAccelerator", "mps": "MPSAccelerator"}
+_OUR_TRAINERS = {"lightning.pytorch": "rankwise", "pytorch_lightning": "rankwise.pytorch_lightning"}
+_ACCELERATORS = {"cuda": "CUDAAccelerator", "mps": "MPSAccelerator", "tpu": "XLAAccelerator", "xla": "XLAAccelerator"}
 _import = cache(import_module)
 
 
 @dataclass(frozen=True)
 class Namespace:
     name: str
+
+    @staticmethod
+    def of(kind: type) -> Namespace:
+        """The namespace in which one of Lightning's classes is defined."""
+        return next(namespace for namespace in NAMESPACES if namespace._defines(kind))
+
+    def _defines(self, kind: type) -> bool:
+        return kind.__module__.startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
+
+    def refuse_other(self, value: Any) -> None:
+        """Raise for an object of the other namespace, which this one would not recognise."""
+        kind = type(getattr(value, "__dict__", {}).get("_modules", {}).get("_orig_mod", value))  # torch.compile's
+        homes = [namespace for namespace in NAMESPACES if any(map(namespace._defines, kind.__mro__))]
+        if homes and self not in homes:
+            raise ConfigurationError(
+                f"{kind.__name__} comes from {homes[0].name}, but this Trainer is built on {self.name}, and the two "
+                f"do not mix. Use `from {_OUR_TRAINERS[homes[0].name]} import Trainer`, or import everything from "
+                f"{self.name}."
+            )
 
     def module(self, path: str) -> Any:
         return _import(f"{self.name}.{path}")
@@ -45,6 +70,17 @@ class Namespace:
         if core.world_size > 1:
             self.module("utilities").rank_zero_only.rank = _CallersRank(core.rank) if core.joined else core.rank
 
+    def replace_connector(self, patches: Patches, factory: Callable[..., Any]) -> None:
+        """Have Trainers call ``factory`` for their connector, without importing this namespace for it."""
+        patches.enter_context(
+            when_imported(
+                f"{self.name}.trainer.trainer", lambda module: patches.set(module, "_AcceleratorConnector", factory)
+            )
+        )
+
+    def stock_connector(self, **flags: Any) -> Any:
+        return self.module("trainer.connectors.accelerator_connector")._AcceleratorConnector(**flags)
+
     def set_torch_flags(self, *, deterministic: Any, benchmark: bool | None) -> None:
         connector = self.module("trainer.connectors.accelerator_connector")
         connector._set_torch_flags(deterministic=deterministic, benchmark=benchmark)
@@ -66,5 +102,4 @@ class _CallersRank(int):
         return hash(current_rank())
 
 
-def installed_namespaces() -> list[Namespace]:
-    return [Namespace(name) for name in _FABRICS if find_spec(name.partition(".")[0]) is not None]
+NAMESPACES = tuple(map(Namespace, _FABRICS))

@@ -1,0 +1,172 @@
+"""Lightning's own strategy objects as ours. They keep most of their arguments under private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import constants
+from torch.distributed.fsdp import BackwardPrefetch
+
+from rankwise import strategies
+from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.translation.accelerators import stock_name
+from rankwise.lightning.translation.choices import Choices
+from rankwise.registry import STRATEGIES
+
+_LAUNCHERS = {"spawn": "spawn", "forkserver": "spawn", "fork": "fork"}
+_SHARDING: dict[str, dict[str, Any]] = {
+    "FULL_SHARD": {},
+    "SHARD_GRAD_OP": {"reshard_after_forward": False},
+    "NO_SHARD": {"shard_size": 1},
+    "HYBRID_SHARD": {"hybrid": True},
+    "_HYBRID_SHARD_ZERO2": {"hybrid": True, "reshard_after_forward": False},
+}
+# What fully_shard does in any case. Any other value of these asks for something that it does not have.
+_FSDP_FIXED: dict[str, tuple[Any, ...]] = {
+    "use_orig_params": (True,),
+    "sync_module_states": (True, False),
+    "limit_all_gathers": (True,),
+    "forward_prefetch": (False,),
+    "backward_prefetch": (BackwardPrefetch.BACKWARD_PRE,),
+}
+
+
+def is_foreign(namespace: Namespace, strategy: Any) -> bool:
+    """Whether this instance or name stands for a Lightning strategy that we have no counterpart of."""
+    stock = namespace.module("strategies")
+    if not isinstance(strategy, str):
+        return isinstance(strategy, stock.Strategy) and _translator(namespace, strategy) is None
+    name = strategy.lower()
+    if name not in stock.StrategyRegistry:
+        return False
+    maker = getattr(stock.StrategyRegistry[name]["strategy"], "__module__", "")
+    return name not in STRATEGIES or not maker.startswith(f"{namespace.name}.")
+
+
+def translate_strategy(namespace: Namespace, choices: Choices) -> None:
+    """Put ours in place of one of Lightning's instances, and claim the other choices that it holds."""
+    given = choices.get("strategy")
+    if (translate := _translator(namespace, given)) is None:
+        return
+    source = f"strategy={type(given).__name__}(...)"
+    held = {
+        "precision": given._precision_plugin,
+        "checkpoint_io": given._checkpoint_io,
+        "cluster": getattr(given, "cluster_environment", None),
+        "process_group_backend": getattr(given, "_process_group_backend", None),
+    }
+    if (timeout := getattr(given, "_timeout", None)) != constants.default_pg_timeout:
+        held["timeout"] = timeout
+    for name, value in held.items():
+        if value is not None:
+            choices.claim(name, value, source)
+    devices = getattr(given, "parallel_devices", None) or (
+        [given.root_device] if hasattr(given, "_root_device") else []
+    )
+    if devices:
+        _claim_devices([torch.device(device) for device in devices], choices, source, given._accelerator is None)
+    if given._accelerator is not None:
+        if (name := stock_name(namespace, given._accelerator)) is not None:
+            choices.claim("accelerator", name, source)
+            del choices.values["accelerator"]  # it agrees, and the object says more than its name
+        choices.claim("accelerator", given._accelerator, source)
+    choices.values["strategy"] = translate(given, choices, source)
+
+
+def _translator(namespace: Namespace, strategy: Any) -> Callable[[Any, Choices, str], Any] | None:
+    """Only for exactly these classes: a subclass has behaviour of its own."""
+    translators = {
+        "DDPStrategy": _ddp,
+        "DeepSpeedStrategy": _deepspeed,
+        "FSDPStrategy": _fsdp,
+        "SingleDeviceStrategy": lambda *_: "single_device",
+        "SingleDeviceXLAStrategy": lambda given, *_: strategies.SingleXLA(debug=given.debug),
+        "XLAStrategy": _xla,
+    }
+    name = type(strategy).__name__
+    return translators.get(name) if type(strategy) is getattr(namespace.module("strategies"), name, None) else None
+
+
+def _claim_devices(devices: list[torch.device], choices: Choices, source: str, and_accelerator: bool) -> None:
+    kind = devices[0].type
+    if and_accelerator:
+        choices.claim("accelerator", kind, source)
+    choices.claim("devices", len(devices) if kind == "cpu" else [device.index or 0 for device in devices], source)
+
+
+def _refusal(given: Any, option: str, value: Any, cause: str) -> ConfigurationError:
+    return ConfigurationError(f"{type(given).__name__}({option}={value!r}) cannot be honoured: {cause}")
+
+
+def _ddp(given: Any, choices: Choices, source: str) -> Any:
+    if given._model_averaging_period is not None:
+        raise _refusal(
+            given,
+            "model_averaging_period",
+            given._model_averaging_period,
+            "rankwise's DDP keeps the replicas equal at every step. Drop it, or average the weights in a "
+            "rankwise.Strategy of your own.",
+        )
+    if given._start_method in _LAUNCHERS:
+        choices.claim("launcher", _LAUNCHERS[given._start_method], source)
+    elif given._start_method != "popen":
+        raise _refusal(given, "start_method", given._start_method, f"it is none of popen, {', '.join(_LAUNCHERS)}.")
+    return strategies.DDP(
+        comm_hook=given._ddp_comm_hook,
+        comm_state=given._ddp_comm_state,
+        comm_wrapper=given._ddp_comm_wrapper,
+        **given._ddp_kwargs,
+    )
+
+
+def _xla(given: Any, choices: Choices, source: str) -> Any:
+    if not given._sync_module_states:
+        raise _refusal(
+            given, "sync_module_states", False, "the replicas always start from rank zero's weights. Drop it."
+        )
+    return strategies.XLA(debug=given.debug)
+
+
+def _deepspeed(given: Any, choices: Choices, source: str) -> Any:
+    raise NotImplementedError
+
+
+def _fsdp(given: Any, choices: Choices, source: str) -> Any:
+    extra = dict(given.kwargs)
+    options = _SHARDING[given.sharding_strategy.name] | _fsdp_dtypes(given)
+    for name in ("auto_wrap_policy", "ignored_modules", "param_init_fn"):
+        if (value := extra.pop(name, None)) is not None:
+            options[name] = value
+    if checkpointed := given._activation_checkpointing_kwargs:
+        options["activation_checkpointing_policy"] = checkpointed.get("auto_wrap_policy") or checkpointed["check_fn"]
+    if (mesh := extra.pop("device_mesh", None)) is not None:
+        options.pop("hybrid", None)
+        options["shard_size"] = mesh[-1] if isinstance(mesh, tuple | list) else mesh.size(mesh.ndim - 1)
+    for name, value in extra.items():
+        if value not in _FSDP_FIXED.get(name, (None,)):
+            raise _refusal(given, name, value, "rankwise shards with torch's fully_shard, which lacks it. Drop it.")
+    if given._state_dict_type == "sharded":
+        choices.claim("checkpoint_format", "sharded", source)
+    elif given._state_dict_type != "full":
+        raise _refusal(given, "state_dict_type", given._state_dict_type, "it is neither 'full' nor 'sharded'.")
+    return strategies.FSDP(cpu_offload=given.cpu_offload.offload_params, **options)
+
+
+def _fsdp_dtypes(given: Any) -> dict[str, Any]:
+    mixed = given.mixed_precision
+    if mixed is None:
+        return {}
+    kept = ("param_dtype", "reduce_dtype")
+    for name, default in vars(type(mixed)()).items():
+        if name not in kept and (value := getattr(mixed, name)) != default:
+            raise _refusal(
+                given,
+                f"mixed_precision.{name}",
+                value,
+                "rankwise shards with torch's fully_shard, which casts only parameters and gradients. "
+                "Keep param_dtype and reduce_dtype, and drop the rest.",
+            )
+    return {name: getattr(mixed, name) for name in kept}

@@ -1,40 +1,153 @@
-"""``strategy.save`` and ``strategy.load`` for plain loops."""
+"""``strategy.save`` and ``strategy.load`` for plain loops, in Lightning's layout."""
 
 from __future__ import annotations
 
-import os
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from rankwise.checkpoints import layout, storage
+from rankwise.checkpoints.deferred import fetch_all
+from rankwise.checkpoints.failures import reported
+from rankwise.checkpoints.files import PathLike
+from rankwise.checkpoints.restoring import Restorer
+from rankwise.checkpoints.saves import wait_for_saves
+from rankwise.checkpoints.snapshot import Snapshot
+from rankwise.errors import CheckpointError, ConfigurationError
 
 if TYPE_CHECKING:
     from rankwise.strategies import Strategy
 
+_LAYOUT_OF_LIGHTNING = "2.5.0"  # Lightning refuses a checkpoint that names no version, and migrates by it
+_RESERVED = (
+    layout.OURS,
+    layout.WEIGHTS,
+    layout.OPTIMIZERS,
+    layout.SCHEDULERS,
+    layout.LOSS_SCALE,
+    layout.LIGHTNING_VERSION,
+)
 
-def save(strategy: Strategy, path: str | os.PathLike[str], items: dict[str, Any]) -> None:
+
+@dataclass
+class _Items:
+    """A call's keyword arguments, sorted by where the checkpoint keeps them."""
+
+    has_model: bool = False
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    schedulers: dict[str, Any] = field(default_factory=dict)
+    others: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def sort(cls, strategy: Strategy, given: dict[str, Any]) -> _Items:
+        items, module = cls(), getattr(strategy, "module", None)
+        for own in strategy.optimizers:  # in the strategy's order, which is a Trainer's too
+            items.optimizers |= {name: own for name, item in given.items() if item is own}
+        for name, item in given.items():
+            if isinstance(item, nn.Module) and module is not None and _is_or_wraps(item, module):
+                items.has_model = True
+            elif isinstance(item, LRScheduler) or any(item is own for own in strategy.schedulers):
+                items.schedulers[name] = item
+            elif name in _RESERVED:
+                raise ConfigurationError(f"{name}= is a name that the checkpoint's layout uses. Choose another.")
+            elif name not in items.optimizers:
+                items.others[name] = item
+        if items.optimizers:
+            for index, own in enumerate(strategy.schedulers):
+                if not any(own is item for item in items.schedulers.values()):
+                    items.schedulers[f"strategy.schedulers[{index}]"] = own
+        return items
+
+
+def _is_or_wraps(item: nn.Module, module: nn.Module) -> bool:
+    """True for the model, its handle, and ``torch.compile`` of either."""
+    item = getattr(item, "_orig_mod", item)
+    return module in (item, getattr(item, "module", None)) or item is getattr(module, "_orig_mod", None)
+
+
+def save(strategy: Strategy, path: PathLike, given: dict[str, Any]) -> None:
+    items = _Items.sort(strategy, given)
+    wait_for_saves(strategy)  # before the next copy of the state is made
+    snapshot = Snapshot(strategy.collective) if storage.is_sharded(strategy) else None
     keep = strategy.is_rank_zero
-    checkpoint: dict[str, Any] = {}
-    for name, item in items.items():
-        if isinstance(item, nn.Module):
-            checkpoint["state_dict"] = strategy.state.weights(keep=keep)
-        elif isinstance(item, Optimizer):
-            checkpoint.setdefault("optimizer_states", []).append(strategy.state.optimizer_state(item, keep=keep))
-        else:
-            checkpoint[name] = item.state_dict() if hasattr(item, "state_dict") else item
-    if keep:
-        torch.save(checkpoint, path)
-    strategy.barrier()
+    checkpoint: dict[str, Any] = {layout.LIGHTNING_VERSION: _LAYOUT_OF_LIGHTNING}
+    if items.has_model:
+        state = strategy.state
+        checkpoint[layout.WEIGHTS] = snapshot.weights(state) if snapshot else state.weights(keep=keep)
+    if items.optimizers:
+        state = strategy.state
+        checkpoint[layout.OPTIMIZERS] = [
+            snapshot.optimizer_state(state, optimizer) if snapshot else state.optimizer_state(optimizer, keep=keep)
+            for optimizer in items.optimizers.values()
+        ]
+        if strategy.scaler is not None:
+            checkpoint[layout.LOSS_SCALE] = strategy.scaler.state_dict()
+    checkpoint[layout.SCHEDULERS] = [scheduler.state_dict() for scheduler in items.schedulers.values()]
+    for name, item in items.others.items():
+        checkpoint[name] = item.state_dict() if hasattr(item, "state_dict") else item
+    checkpoint[layout.OURS] = {
+        "names": {layout.OPTIMIZERS: list(items.optimizers), layout.SCHEDULERS: list(items.schedulers)},
+        "data": strategy.feed.state_dict(),
+    }
+    storage.complete(strategy, checkpoint)
+    storage.save(strategy, checkpoint, path, snapshot)
 
 
-def load(strategy: Strategy, path: str | os.PathLike[str], items: dict[str, Any]) -> dict[str, Any]:
-    checkpoint: dict[str, Any] = torch.load(path, map_location="cpu")
-    for name, item in items.items():
-        if isinstance(item, nn.Module):
-            strategy.state.load_weights(checkpoint.pop("state_dict"))
-        elif isinstance(item, Optimizer):
-            strategy.state.load_optimizer_state(item, checkpoint["optimizer_states"].pop(0))
-        else:
-            item.load_state_dict(checkpoint.pop(name))
-    return checkpoint
+def load(strategy: Strategy, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
+    items = _Items.sort(strategy, given)
+    for name, item in items.others.items():
+        if not hasattr(item, "load_state_dict"):
+            raise ConfigurationError(
+                f"{name}={item!r} cannot be restored in place: it has no load_state_dict. "
+                f"Leave it out, and read it from the result, as in strategy.load(...)[{name!r}]."
+            )
+    wait_for_saves(strategy)
+    with reported("load", path, strategy.collective):
+        checkpoint = storage.read(path, weights_only=weights_only)
+        ours = isinstance(checkpoint, dict) and layout.OURS in checkpoint
+        layout.check(checkpoint, layout.OURS if ours else layout.WEIGHTS)
+        for key in ([layout.WEIGHTS] if items.has_model else []) + list(items.others):
+            if key not in checkpoint:
+                raise CheckpointError(_lacks("model" if key == layout.WEIGHTS else key))
+        optimizers = _pair(checkpoint, layout.OPTIMIZERS, items.optimizers)
+        schedulers = _pair(checkpoint, layout.SCHEDULERS, items.schedulers)
+    if items.has_model or optimizers:
+        restorer = Restorer(path, strategy.state, strategy.collective)
+        for optimizer, saved in optimizers:
+            restorer.check_optimizer(optimizer, saved)
+        if items.has_model:
+            restorer.weights(checkpoint[layout.WEIGHTS])
+        for optimizer, saved in optimizers:
+            restorer.optimizer(optimizer, saved)
+    with reported("load", path, strategy.collective):
+        for item, saved in (*schedulers, *((item, checkpoint.pop(name)) for name, item in items.others.items())):
+            item.load_state_dict(fetch_all(saved))
+    if optimizers:  # weights alone, as for evaluation or fine-tuning, leave the run where it is
+        if strategy.scaler is not None and checkpoint.get(layout.LOSS_SCALE):
+            strategy.scaler.load_state_dict(checkpoint[layout.LOSS_SCALE])
+        if (position := checkpoint.get(layout.OURS, {}).get("data")) is not None:
+            strategy.feed.load_state_dict(position)
+    return {key: value for key, value in checkpoint.items() if key not in _RESERVED}
+
+
+def _pair(checkpoint: dict[str, Any], key: str, wanted: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Each item with its saved state: by the name that it was saved under or else, as from a Trainer, by position."""
+    states = checkpoint.get(key, [])
+    names = checkpoint.get(layout.OURS, {}).get("names", {}).get(key, [])
+    if all(name in names for name in wanted):
+        return [(item, states[names.index(name)]) for name, item in wanted.items()]
+    if len(states) == len(wanted) and not any(name in names for name in wanted):
+        return list(zip(wanted.values(), states, strict=True))
+    if not states:
+        raise CheckpointError(_lacks(next(iter(wanted))))
+    raise CheckpointError(
+        f"its {key} are {names or f'{len(states)} unnamed ones'}, and {list(wanted)} were asked for. "
+        "Pass the same ones as were saved."
+    )
+
+
+def _lacks(name: str) -> str:
+    return f"it holds nothing for {name}=. Leave that out, or load a checkpoint that was saved with it."

@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
+
+from rankwise.checkpoints import layout, storage
+from rankwise.checkpoints.failures import MissingCheckpointError, reported
+from rankwise.checkpoints.restoring import Restorer
+from rankwise.checkpoints.saves import finish_saves, under_way, wait_for_saves
+from rankwise.checkpoints.snapshot import Snapshot
+from rankwise.checkpoints.state import TrainingState
+from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
+from rankwise.lightning.internals import saving
+from rankwise.rank_zero import log, rank_zero_warn
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
@@ -15,52 +28,197 @@ class Checkpoints:
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._core = bridge.core
-        self.io: Any = bridge.namespace.module("plugins").TorchCheckpointIO()
+        self._io: Any = self._plugins.TorchCheckpointIO()
         self.from_ranks: dict[str, Any] = {}
         """After a spawn or fork: the optimizer and scheduler states of the ranks, which this process has none of."""
+        self._fitted: tuple[TrainingState, list[Optimizer]] | None = None
+        self._snapshot: Snapshot | None = None
+        self._source: Any = None
+        self._awaits_setup = False
         self._deferred_weights: tuple[Mapping[str, Any], bool] | None = None
+        self._state_is_lost = False
 
-    def weights(self) -> dict[str, Any]:
-        if self._core.attached:
-            return self._core.state.weights(keep=self._core.is_rank_zero)
-        weights: dict[str, Any] = self._bridge.lightning_module.state_dict()
-        return weights
+    @property
+    def _plugins(self) -> Any:
+        return self._bridge.namespace.module("plugins")
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if any(optimizer is own for own in self._core.optimizers):
-            return self._core.state.optimizer_state(optimizer, keep=self._core.is_rank_zero)
-        return optimizer.state_dict()  # from a fit before the latest validate, test or predict
+    @property
+    def io(self) -> Any:
+        return self._io
 
-    def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
-        if "optimizer_states" in checkpoint and not self._bridge.optimizers:
-            checkpoint.update(self.from_ranks)
-        if self._core.is_rank_zero:
-            self.io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    @io.setter
+    def io(self, io: Any) -> None:
+        if storage.is_sharded(self._core) and type(io) is not self._plugins.TorchCheckpointIO:
+            raise ConfigurationError(
+                f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
+                "whole checkpoints. Drop the format, or the plugin: sharded saves are asynchronous and take URLs."
+            )
+        saving.complete_wrapper(self._bridge.namespace, io)
+        self._io = io
 
-    def remove(self, path: Any) -> None:
-        if self._core.is_rank_zero:
-            self.io.remove_checkpoint(path)
+    @property
+    def _io_is_users(self) -> bool:
+        """Lightning's default is not used: it holds the file in memory twice, and does not sync it."""
+        return type(self._io) is not self._plugins.TorchCheckpointIO
 
-    def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = self.io.load_checkpoint(path, weights_only=weights_only)
-        return checkpoint
+    # One of the Trainer's calls.
 
-    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
-        if self._core.attached:
-            self._core.state.load_weights(checkpoint["state_dict"], strict=strict)
-        elif self._core.needs.partitions_state:
-            self._deferred_weights = (checkpoint["state_dict"], strict)  # the module may have been built in shards
-        else:
-            self._bridge.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+    @contextmanager
+    def during_call(self) -> Iterator[None]:
+        core = self._core
+        if core.optimizers:  # a validate, test or predict is about to replace the state that can read them
+            self._fitted = (core.state, core.optimizers)
+        self._awaits_setup, self._state_is_lost = True, False
+        try:
+            yield
+        finally:
+            self._awaits_setup, self._deferred_weights = False, None
+            self._state_is_lost = core.attached and core.needs.partitions_state and core.world_size > 1
 
     def after_setup(self) -> None:
+        self._awaits_setup = False
+        if self._core.workload.training:
+            self._fitted = None
         if self._deferred_weights is not None:
             (weights, strict), self._deferred_weights = self._deferred_weights, None
-            self._core.state.load_weights(weights, strict=strict)
-
-    def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, saved in zip(self._bridge.optimizers, checkpoint["optimizer_states"], strict=True):
-            self._core.state.load_optimizer_state(optimizer, saved)
+            self._restorer(self._core.state).weights(weights, strict=strict)
 
     def before_release(self, *, failed: bool) -> None:
-        self.io.teardown()
+        finish_saves(self._core, failed=failed)
+        if self._io_is_users:
+            self._io.teardown()
+
+    # Saving.
+
+    @contextmanager
+    def dealing_out(self) -> Iterator[None]:
+        """While Lightning builds a checkpoint: give it stand-ins, and leave the tensors spread over the ranks."""
+        wait_for_saves(self._core)  # before the next copy of the state is made
+        self._snapshot = Snapshot(self._core.collective)
+        try:
+            yield
+        finally:
+            self._snapshot = None
+
+    def weights(self) -> dict[str, Any]:
+        core = self._core
+        if self._state_is_lost:
+            return {}
+        state = core.state if core.attached else TrainingState(self._bridge.lightning_module)
+        return self._snapshot.weights(state) if self._snapshot else state.weights(keep=core.is_rank_zero)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._state_is_lost:
+            return {}
+        state = self._state_of(optimizer)
+        if self._snapshot:
+            return self._snapshot.optimizer_state(state, optimizer)
+        return state.optimizer_state(optimizer, keep=self._core.is_rank_zero)
+
+    def _state_of(self, optimizer: Optimizer) -> TrainingState:
+        if any(optimizer is own for own in self._core.optimizers):
+            return self._core.state
+        if self._fitted is not None and any(optimizer is own for own in self._fitted[1]):
+            return self._fitted[0]
+        return TrainingState(self._bridge.lightning_module)  # one that a callback put in the Trainer's list
+
+    def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        core = self._core
+        if self._refuses(path):
+            return
+        if layout.OPTIMIZERS in checkpoint and not self._bridge.optimizers:
+            checkpoint.update(self.from_ranks)
+        storage.complete(core, checkpoint)
+        if not self._io_is_users:
+            if storage_options is not None:
+                raise ConfigurationError(
+                    f"storage_options={storage_options!r} is for a CheckpointIO plugin, and this Trainer has none. "
+                    "Add one, or configure the file system through fsspec."
+                )
+            storage.save(core, checkpoint, path, self._snapshot)
+            return
+        with reported("save", path, core.collective):
+            if core.is_rank_zero:
+                self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        if isinstance(self._io, self._plugins.AsyncCheckpointIO):
+            under_way[core] = saving.PluginSave(self._io, path, core.collective)
+
+    def _refuses(self, path: Any) -> bool:
+        """After a failure, never let shards or a caller's untrained weights take a checkpoint's name."""
+        core, handling = self._core, sys.exc_info()[1]
+        if self._state_is_lost:
+            cause = f"strategy={core.plan.strategy!r} spreads the state over ranks that may be gone"
+        elif isinstance(handling, RankFailedError | KeyboardInterrupt) and not (
+            core.joined or core.make_launcher().caller_is_rank
+        ):
+            cause = "the ranks have ended without sending this process their state"
+        else:
+            return False
+        message = f"Did not save {str(path)!r} after the failure: {cause}. Save as you go, with ModelCheckpoint."
+        if handling is None:
+            raise CheckpointError(message)
+        log.warning("%s", message)  # in an on_exception hook, an error would hide the failure itself
+        return True
+
+    def remove(self, path: Any) -> None:
+        core = self._core
+        if (save := under_way.get(core)) is not None:
+            save.then_remove(path)
+        elif core.is_rank_zero and self._io_is_users:
+            self._io.remove_checkpoint(path)
+        elif core.is_rank_zero:
+            storage.remove(path)
+
+    # Loading.
+
+    def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
+        wait_for_saves(self._core)
+        self._source = path
+        with reported("load", path, self._core.collective):
+            checkpoint: dict[str, Any] = self._read(path, weights_only)
+            layout.check(checkpoint, layout.LIGHTNING_VERSION)
+        return checkpoint
+
+    def _read(self, path: Any, weights_only: bool | None) -> Any:
+        if self._io_is_users or str(path).startswith(("http://", "https://")):  # Lightning caches downloads
+            parameters = inspect.signature(self._io.load_checkpoint).parameters
+            try:
+                if "weights_only" not in parameters and weights_only is None:
+                    return self._io.load_checkpoint(path)
+                return self._io.load_checkpoint(path, weights_only=weights_only)
+            except FileNotFoundError as error:
+                raise MissingCheckpointError(str(error)) from error
+        if "weights_only" not in inspect.signature(self._io.load_checkpoint).parameters:
+            weights_only = False  # Lightning 2.5 unpickles everything, and has no argument to say otherwise
+        return storage.read(path, weights_only=weights_only)
+
+    def _restorer(self, state: TrainingState) -> Restorer:
+        return Restorer(self._source, state, self._core.collective)
+
+    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+        core = self._core
+        with reported("load", self._source):
+            layout.check(checkpoint, layout.WEIGHTS)
+        if core.attached:
+            self._restorer(core.state).weights(checkpoint[layout.WEIGHTS], strict=strict)
+        elif core.needs.partitions_state and self._awaits_setup:  # the module may have been built in shards
+            self._deferred_weights = (checkpoint[layout.WEIGHTS], strict)
+        else:
+            state = TrainingState(self._bridge.lightning_module)
+            self._restorer(state).weights(checkpoint[layout.WEIGHTS], strict=strict)
+
+    def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizers, states = self._bridge.optimizers, checkpoint[layout.OPTIMIZERS]
+        if optimizers and not states:  # projects empty the list in on_load_checkpoint to get just that
+            rank_zero_warn("The checkpoint %r holds no optimizer state, so the optimizers start afresh.", self._source)
+            return
+        with reported("load", self._source):
+            if len(states) != len(optimizers):
+                raise CheckpointError(
+                    f"it holds {len(states)} optimizers, and configure_optimizers returned {len(optimizers)}. "
+                    "Return the same ones, or load the weights alone with load_from_checkpoint."
+                )
+        for optimizer, saved in zip(optimizers, states, strict=True):
+            restorer = self._restorer(self._state_of(optimizer))
+            restorer.check_optimizer(optimizer, saved)
+            restorer.optimizer(optimizer, saved)

@@ -1,9 +1,18 @@
-"""Lightning's checkpoint connector."""
+"""Where Lightning's saving assumes one finished file."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from rankwise.checkpoints import storage
+from rankwise.checkpoints.failures import reported
+from rankwise.checkpoints.saves import under_way, wait_for_saves
+from rankwise.collectives import Collective
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 
 if TYPE_CHECKING:
@@ -11,4 +20,81 @@ if TYPE_CHECKING:
 
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    pass
+    patches.enter_context(bridge.checkpoints.during_call())
+    if not storage.is_sharded(bridge.core):
+        return
+    if not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
+        # It stays after the call: the optimizer state is still spread over the ranks then.
+        trainer.save_checkpoint = _ShardedSave(trainer)
+
+    def attach_model_callbacks(attach: Callable[[], None]) -> None:
+        attach()
+        for callback in trainer.callbacks:
+            if isinstance(callback, bridge.namespace.module("callbacks").ModelCheckpoint):
+                patches.around(callback, "file_exists", _exists_or_is_under_way)
+                patches.around(callback, "_link_checkpoint", _link_when_whole)
+
+    patches.around(trainer._callback_connector, "_attach_model_callbacks", attach_model_callbacks)
+
+
+@dataclass(eq=False, repr=False)
+class _ShardedSave:
+    """``trainer.save_checkpoint``. Whoever else asks the strategy for its state gets real tensors."""
+
+    trainer: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.trainer.strategy.checkpoints.dealing_out():
+            return type(self.trainer).save_checkpoint(self.trainer, *args, **kwargs)
+
+
+def _exists_or_is_under_way(exists: Callable[..., bool], filepath: str, trainer: Any) -> bool:
+    """Or else ModelCheckpoint would hand out a name twice."""
+    save = under_way.get(trainer.strategy.core)
+    return exists(filepath, trainer) or (save is not None and str(save.path) == str(filepath))
+
+
+def _link_when_whole(link: Callable[..., None], trainer: Any, *paths: str) -> None:
+    wait_for_saves(trainer.strategy)
+    link(trainer, *paths)
+
+
+def complete_wrapper(namespace: Namespace, io: Any) -> None:
+    """Give ``AsyncCheckpointIO()`` and its like something to wrap, as Lightning's strategies do."""
+    if isinstance(io, namespace.module("plugins.io.wrapper")._WrappingCheckpointIO):
+        io.checkpoint_io = namespace.module("plugins").TorchCheckpointIO()  # the setter keeps one that is there
+
+
+@dataclass
+class PluginSave:
+    """A save that Lightning's ``AsyncCheckpointIO`` has queued on its one thread."""
+
+    io: Any
+    path: Any
+    collective: Collective
+    _removals: list[Future[None]] = field(default_factory=list)
+
+    def then_remove(self, path: Any) -> None:
+        def remove() -> None:
+            if self.io._error is None:
+                self.io.remove_checkpoint(path)
+
+        if self.collective.rank == 0:
+            self._removals.append(self.io._executor.submit(remove))
+
+    def wait(self) -> None:
+        with reported("save", self.path, self.collective):
+            self._drain()
+
+    def abandon(self) -> None:
+        with suppress(Exception):
+            self._drain()
+
+    def _drain(self) -> None:
+        if self.collective.rank == 0 and self.io._executor is not None:
+            self.io._executor.submit(lambda: None).result()
+            error, self.io._error = self.io._error, None
+            if error is not None:
+                raise error
+            for removal in self._removals:
+                removal.result()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rankwise.accelerators import Accelerator
     from rankwise.clusters import Cluster
     from rankwise.connector import connect
+    from rankwise.health.preemption import Preempted
     from rankwise.lightning.trainer import Trainer
     from rankwise.plan import Plan
     from rankwise.precision import Precision
@@ -32,6 +33,7 @@ __all__ = [
     "ConfigurationError",
     "Plan",
     "Precision",
+    "Preempted",
     "RankFailedError",
     "RankwiseError",
     "Strategy",
@@ -55,11 +57,12 @@ _HOMES = {
     "Cluster": "clusters",
     "Plan": "plan",
     "Precision": "precision",
+    "Preempted": "health.preemption",
     "Strategy": "strategies",
     "Trainer": "lightning.trainer",
     "connect": "connector",
 }
-_SUBPACKAGES = ("accelerators", "clusters", "lightning", "pytorch_lightning", "strategies", "testing")
+_SUBPACKAGES = ("accelerators", "checkpoints", "clusters", "lightning", "pytorch_lightning", "strategies", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from rankwise.errors import ConfigurationError, suggest
 
 DEFAULT_TIMEOUT_SECONDS = 30 * 60.0
+DEFAULT_REPORT_SECONDS = 60.0
 _CHOICES = {
     "launcher": (None, "subprocess", "spawn", "fork"),
     "checkpoint_format": ("single", "sharded"),
@@ -26,6 +27,8 @@ class Options:
     """How local ranks start: "subprocess", "spawn" or "fork". By default, the strategy's first choice."""
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     """Seconds that ranks wait for each other before the job ends. By default ``RANKWISE_TIMEOUT``, else 30 minutes."""
+    report_after: float = DEFAULT_REPORT_SECONDS
+    """Seconds of waiting before the watchdog says who is missing. By default ``RANKWISE_REPORT_AFTER``, else 60."""
     process_group_backend: str | None = None
     """torch.distributed's back end. By default, the accelerator's."""
     gpu_memory_limit: float | None = None
@@ -60,10 +63,11 @@ class Options:
             if name in _CHOICES and value not in _CHOICES[name]:
                 choices = [choice for choice in _CHOICES[name] if choice]
                 raise ConfigurationError(f"{name}={value!r} is not known. {suggest(str(value), choices)}")
-        if values.get("timeout") is not None:
-            values["timeout"] = _seconds("timeout", values["timeout"])
-        else:
-            values["timeout"] = _seconds("RANKWISE_TIMEOUT", env.get("RANKWISE_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS)
+        for name, variable in (("timeout", "RANKWISE_TIMEOUT"), ("report_after", "RANKWISE_REPORT_AFTER")):
+            if values.get(name) is not None:
+                values[name] = _seconds(name, values[name])
+            else:
+                values[name] = _seconds(variable, env.get(variable) or defaults[name])
         if values.get("requeue_signal") is not None:
             values["requeue_signal"] = _catchable_signal(values["requeue_signal"])
         limit = values.get("gpu_memory_limit")

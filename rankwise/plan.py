@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rankwise.options import Options
     from rankwise.precision import Precision
 
+_FUSED = "Adam and AdamW, if left at their defaults, use the fused kernel (fused_optimizer=False opts out)"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
@@ -36,6 +38,8 @@ class Plan:
     launcher: str
     precision: str
     sync_batchnorm: bool
+    fused_optimizer: bool
+    """Whether Adam and AdamW use the fused kernel where it is safe."""
     threads: int | None
     """CPU threads for each rank, or None to leave them as they are."""
     layout: Layout
@@ -60,6 +64,7 @@ class Plan:
             + (f", {_count(self.threads, 'thread')} a rank" if self.threads else ""),
             "cluster": self._explained(f"{self.cluster}, {self.launcher} launcher", "cluster"),
             "precision": self.precision + (", synchronised BatchNorm" if self.sync_batchnorm else ""),
+            **({"optimizer": _FUSED} if self.fused_optimizer else {}),
             **(notes or {}),
         }
         heading = f"rankwise: {_count(self.world_size, 'rank')} on {_count(self.num_nodes, 'node')}"

@@ -8,8 +8,10 @@ from rankwise.launchers.spawn import preload
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # Ranks started with launcher="spawn" are forks of one server, so these imports are paid once a test run.
-preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer")
+preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer", "rankwise.testing")
 preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
+if find_spec("horovod"):
+    preload("horovod.torch")
 
 
 @pytest.fixture(autouse=True)

@@ -47,6 +47,14 @@ class TrainingState:
         """Set the parameter, and any master copy, from the whole value that every rank passes."""
         parameter.detach().copy_(value)
 
+    def read_gradient(self, parameter: Tensor) -> Tensor | None:
+        """The whole synchronised, unscaled gradient, on every rank, between backward and the step."""
+        return parameter.grad
+
+    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+        """Set this rank's part of the gradient from the whole one. Never communicates."""
+        parameter.grad = value
+
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
         """The parameter's whole optimizer state, on every rank. Empty before its first step."""
         return dict(optimizer.state.get(parameter, {}))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives.base import Collective
+from rankwise.health.activity import operation
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -38,6 +39,10 @@ class NamedReducer(Generic[Name]):
 
     def reduce(self, own: Mapping[Name, Contribution]) -> dict[Name, Tensor]:
         """Collective: each name that any rank brings, reduced over the ranks that bring it, in one order everywhere."""
+        with operation("metric logging", sealed=True):
+            return self._reduce(own)
+
+    def _reduce(self, own: Mapping[Name, Contribution]) -> dict[Name, Tensor]:
         on_cpu = self._collective.device.type == "cpu"
         while True:
             parts = [own.get(name) for name in self._ops]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 from datetime import timedelta
@@ -13,20 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.collectives.base import Collective
-from rankwise.collectives.rendezvous import Seat, open_store, stays_on_loopback
+from rankwise.collectives.rendezvous import Seat, fresh_store, stays_on_loopback
+from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
-_generations = itertools.count()
 _world: TorchCollective | None = None
 
 
 class TorchCollective(Collective):
-    """A torch process group for device tensors, and a gloo group for CPU tensors."""
+    """A torch process group for device tensors, and shared memory or a gloo group for CPU tensors."""
 
     def __init__(self, device: torch.device, group: Any, cpu_group: Any = None) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
         self.group = group
         self.cpu_group = cpu_group or group
+        self.shared: SharedMemory | None = None
         self._default_group = dist.group.WORLD
 
     @property
@@ -41,13 +41,21 @@ class TorchCollective(Collective):
             )
         return self.cpu_group if tensor.is_cpu else self.group
 
+    def _shared_for(self, tensor: Tensor) -> SharedMemory | None:
+        return self.shared if self.shared is not None and self.shared.carries(tensor) and self.is_open else None
+
     def _barrier(self) -> None:
         self._all_reduce(torch.zeros(1, dtype=torch.int32, device="cpu"), "sum")
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group_for(tensor))
+        if shared := self._shared_for(tensor):
+            shared.all_reduce(tensor, op, tag=self.tag)
+        else:
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group_for(tensor))
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
+        if shared := self._shared_for(tensor):
+            return shared.all_gather(tensor, tag=self.tag)
         # gloo's worker threads cannot write to tensors made under inference_mode.
         with torch.inference_mode(False):
             stacked = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=tensor.device)
@@ -56,10 +64,15 @@ class TorchCollective(Collective):
         return stacked
 
     def _broadcast(self, tensor: Tensor, src: int) -> None:
-        dist.broadcast(tensor, group=self._group_for(tensor), group_src=src)
+        if shared := self._shared_for(tensor):
+            shared.broadcast(tensor, src, tag=self.tag)
+        else:
+            dist.broadcast(tensor, group=self._group_for(tensor), group_src=src)
 
 
-def join_world(seat: Seat, device: torch.device, *, backend: str, timeout: float) -> TorchCollective:
+def join_world(
+    seat: Seat, device: torch.device, *, backend: str, timeout: float, shared_memory: bool = True
+) -> TorchCollective:
     """The collective of all ranks. Creates torch's default group, or adopts one that exists already."""
     global _world  # noqa: PLW0603 - mirrors torch's own process-wide default group
     topology = seat.layout.topology
@@ -71,11 +84,9 @@ def join_world(seat: Seat, device: torch.device, *, backend: str, timeout: float
             interface = "lo" if sys.platform == "linux" else "lo0"
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-        # A destroyed group leaves its keys in the store.
-        store = dist.PrefixStore(f"group{next(_generations)}", open_store(seat, timeout))
         dist.init_process_group(
             backend,
-            store=store,
+            store=fresh_store(seat, "group", timeout),
             rank=topology.rank,
             world_size=topology.world_size,
             timeout=wait,
@@ -85,6 +96,11 @@ def join_world(seat: Seat, device: torch.device, *, backend: str, timeout: float
         # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
         _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
     _world.device = device
+    if not shared_memory:
+        _world.shared = None
+    elif _world.shared is None and topology.num_nodes == 1 and topology.world_size > 1:
+        _world.shared = SharedMemory.open(_world, timeout, lambda: _world.mismatched())
+    _world.compares_tags = _world.shared is not None
     return _world
 
 

@@ -65,7 +65,11 @@ def check_backend(plan: Plan) -> None:
     backend = plan.options.process_group_backend
     if backend is None:
         return
-    known = [name for name in dist.Backend.backend_list if name != "undefined" and dist.is_backend_available(name)]
+    known = [
+        name
+        for name in dist.Backend.backend_list
+        if name not in ("undefined", "fake") and dist.is_backend_available(name)
+    ]
     per_device = [part.rpartition(":")[2] for part in str(backend).split(",")]  # as in "cpu:gloo,cuda:nccl"
     if not set(per_device) <= set(known):
         raise ConfigurationError(

@@ -8,7 +8,7 @@ from typing import Any
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Cluster, Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
-from rankwise.clusters.membership import Membership
+from rankwise.clusters.membership import Membership, own_environment
 from rankwise.connector import checks
 from rankwise.connector.flags import DeviceChoice, Flags, is_auto, parse_devices
 from rankwise.connector.machine import Machine
@@ -34,8 +34,11 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     reasons: dict[str, str] = {}
     devices = parse_devices(flags.devices)
     precision = _precision(flags, reasons)
-    cluster = _cluster(flags, env, reasons)
     named = None if is_auto(flags.strategy) else _strategy(flags.strategy)
+    given = _merged(flags.options, named[1].given_options if named else {})
+    launcher = given.get("launcher") or (named and named[1].needs.launchers[0])
+    env = own_environment(env, starts_ranks=launcher in ("spawn", "fork"))
+    cluster = _cluster(flags, env, reasons)
     if named is not None:
         checks.check_packages(named[0], named[1].needs, machine)
     accelerator = _accelerator(flags, named, machine, reasons)
@@ -55,9 +58,12 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
         launcher=_launcher(name, strategy.needs, layout, options, env, machine, reasons),
         precision=precision.name,
         sync_batchnorm=flags.sync_batchnorm,
-        threads=threads_per_rank(
-            env, cores=machine.cores, local_size=layout.topology.local_size, already_set=machine.threads_are_set
-        ),
+        fused_optimizer=options.fused_optimizer
+        and layout.topology.world_size > 1
+        and accelerator.name in ("cpu", "cuda")
+        and precision.dtype is None
+        and not strategy.needs.partitions_state,
+        threads=threads_per_rank(env, layout, cores=machine.cores, already_set=machine.threads_are_set),
         layout=layout,
         options=options,
         reasons=reasons,

@@ -7,15 +7,19 @@ from pathlib import Path
 
 import torch
 
+from rankwise.clusters import Layout
+
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _threads_at_import = torch.get_num_threads()
 
 
-def threads_per_rank(env: Mapping[str, str], *, cores: int, local_size: int, already_set: bool) -> int | None:
+def threads_per_rank(env: Mapping[str, str], layout: Layout, *, cores: int, already_set: bool) -> int | None:
     """Each rank's share of the cores, or None where the user has chosen or there is nothing to share."""
-    if local_size == 1 or already_set or any(env.get(name) for name in _THREAD_VARIABLES):
+    if layout.topology.local_size == 1 or already_set or any(env.get(name) for name in _THREAD_VARIABLES):
         return None
-    return max(1, cores // local_size)
+    if layout.cores is not None:  # the scheduler has divided them already
+        return min(layout.cores, cores)
+    return max(1, cores // layout.topology.local_size)
 
 
 def threads_were_changed() -> bool:

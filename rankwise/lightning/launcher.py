@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankwise.lightning.internals import optimization, outcome
+from rankwise.lightning.internals import ecosystem, optimization, outcome
 from rankwise.lightning.internals.adjustments import adjusted
 from rankwise.strategies import Strategy
 
@@ -22,6 +22,7 @@ class TrainerLauncher:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         core = self._bridge.core
         core.check_workload(optimization.workload_of(trainer, self._bridge.lightning_module))
+        ecosystem.check(trainer, self._bridge)
         if core.make_launcher().caller_is_rank:
             return core.launch(_run, trainer, function, args, kwargs)
         outcome.settle_log_folders(trainer)

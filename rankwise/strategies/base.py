@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,9 +12,12 @@ from torch.optim import Optimizer
 from rankwise.checkpoints import plain
 from rankwise.errors import ConfigurationError
 from rankwise.health.control import Flag
+from rankwise.health.ledger import is_own_checkpoint
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.handle import ModelHandle
 from rankwise.strategies.needs import Workload
+
+T = TypeVar("T")
 
 
 class Strategy(Engine):
@@ -81,6 +84,10 @@ class Strategy(Engine):
         """True while the current evaluation batch only keeps this rank in step. Leave it out of your results."""
         return self.feed.is_filler
 
+    def gather_outputs(self, outputs: T) -> T:
+        """The outputs for the loader's whole batch, with gradients, where ranks split it (``ddp2``, ``dp``)."""
+        return outputs
+
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Use in place of ``loss.backward(**kwargs)``."""
         if not (self.attached and self.workload.training):
@@ -129,6 +136,13 @@ class Strategy(Engine):
         """Write the model, optimizers, anything with a ``state_dict`` and plain values. Call it on every rank."""
         plain.save(self, path, items)
 
-    def load(self, path: str | os.PathLike[str], /, **items: Any) -> dict[str, Any]:
+    def load(self, path: str | os.PathLike[str], /, *, weights_only: bool = True, **items: Any) -> dict[str, Any]:
         """Restore ``items`` in place, and return the checkpoint's other values. Call it on every rank."""
-        return plain.load(self, path, items)
+        return plain.load(self, path, items, weights_only=weights_only)
+
+    def resume(
+        self, path: str | os.PathLike[str], /, *, weights_only: bool = True, **items: Any
+    ) -> dict[str, Any] | None:
+        """``load``, but only if this job saved ``path`` before it was requeued or restarted. Otherwise None."""
+        is_own = is_own_checkpoint(path, self.plan.layout, self.collective, weights_only=weights_only)
+        return self.load(path, weights_only=weights_only, **items) if is_own else None

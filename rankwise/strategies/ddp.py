@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.checkpoints.state import TrainingState
+from rankwise.collectives.shared_memory_hook import average_bucket
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
@@ -77,6 +78,8 @@ class DDP(Strategy):
         if self.comm_hook is not None:
             hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
             wrapper.register_comm_hook(self.comm_state, hook)
+        elif self.device.type == "cpu" and (shared := getattr(self.collective, "shared", None)):
+            wrapper.register_comm_hook(shared, average_bucket)
         return wrapper
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +90,8 @@ class DDP(Strategy):
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         wrapper = self.wrapper
-        if not (self.syncing and isinstance(wrapper, DistributedDataParallel)):
+        # A static graph counts gradient hooks, and miscounts after a backward that it did not reduce.
+        if not (isinstance(wrapper, DistributedDataParallel) and (self.syncing or wrapper.static_graph)):
             super().run_backward(loss, differentiate)
             return
         reducer: Any = wrapper.reducer

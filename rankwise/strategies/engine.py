@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from rankwise.checkpoints.saves import finish_saves
 from rankwise.checkpoints.state import TrainingState
 from rankwise.containers import to_device
 from rankwise.data import Feed
 from rankwise.errors import ConfigurationError
 from rankwise.health.activity import operation
 from rankwise.plan import Plan
-from rankwise.strategies import replicas
+from rankwise.strategies import fusion, replicas
 from rankwise.strategies.batch_norm import synchronised_batch_norm
 from rankwise.strategies.member import Member
 from rankwise.strategies.needs import Workload
@@ -50,6 +51,8 @@ class Engine(Member):
         """False inside ``accumulate()``."""
         self.batch_share = 1.0
         """The weight of this rank's batch in a step's mean over ranks, where ranks get unequal batches."""
+        self.gathered_rows: int | None = None
+        """While ``training_step_end`` or its like runs on all of a node's ranks alike: the rows of their batch."""
         self._synced = False
         self._finished: list[Optimizer] = []
         self._on_detach = ExitStack()
@@ -149,10 +152,13 @@ class Engine(Member):
         """Give the model back to the user."""
         with self._on_detach:
             if self.attached:
-                self.attached = False
-                with operation("model release"):
-                    self.release(failed=failed)
-                self.wrapper = self.module
+                try:
+                    finish_saves(self, failed=failed)
+                finally:
+                    self.attached = False
+                    with operation("model release"):
+                        self.release(failed=failed)
+                    self.wrapper = self.module
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -225,16 +231,23 @@ class Engine(Member):
         self, optimizer: Optimizer, closure: Callable[[], Any] | None, before_step: Callable[[], None], **kwargs: Any
     ) -> Any:
         """One optimizer step: closure, sync, unscale, ``before_step`` (hooks and clipping), step."""
+        fused: list[dict[str, Any]] = []
 
         def prepare_gradients() -> Any:
             loss = None if closure is None else closure()
             self.finish_gradients(optimizer)
             before_step()
+            if self.plan.fused_optimizer:
+                fused.extend(fusion.fuse(optimizer))
             # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
-            return self.reduce(loss) if isinstance(optimizer, LBFGS) else loss
+            steers = isinstance(optimizer, LBFGS) and loss is not None
+            return self.reduce(loss * self.batch_share) if steers else loss
 
         with operation("optimizer step"):
-            loss = self.optimizer_step(optimizer, prepare_gradients, **kwargs)
+            try:
+                loss = self.optimizer_step(optimizer, prepare_gradients, **kwargs)
+            finally:
+                fusion.unfuse(fused)
             self.sync_buffers()
         self._finished = [finished for finished in self._finished if finished is not optimizer]
         if len(self.optimizers) == 1:

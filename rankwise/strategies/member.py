@@ -76,7 +76,9 @@ class Member:
         """Join the other ranks. Runs at every launch, with the device already pinned."""
         options = self.plan.options
         backend = options.process_group_backend or self.plan.parts.accelerator.backend
-        return join_world(seat, self.device, backend=backend, timeout=options.timeout)
+        return join_world(
+            seat, self.device, backend=backend, timeout=options.timeout, shared_memory=options.shared_memory
+        )
 
     # Plan and launch.
 

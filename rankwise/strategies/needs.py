@@ -32,6 +32,8 @@ class Needs:
     several_nodes: bool = True
     manual_optimization: bool = True
     several_optimizers: bool = True
+    unfreezing: bool = True
+    """Whether parameters may be unfrozen, and added to the optimizer, after set-up, as fine-tuning callbacks do."""
     partitions_state: bool = False
     """Weights or optimizer state are spread over the ranks, so only ``strategy.state`` can read and write them."""
     forward_communicates: bool = False

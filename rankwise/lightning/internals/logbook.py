@@ -58,8 +58,12 @@ class Logbook:
         ours = options["sync_dist_group"] is None
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
-            if is_tensor and self._bridge.is_filler:
+            if is_tensor and (self._bridge.is_filler or not self._bridge.core.batch_share):
                 return
+            if (rows := self._bridge.core.gathered_rows) is not None:
+                if is_tensor and options["sync_dist"] and self._bridge.core.local_rank:
+                    return  # the node's first rank logs the same value
+                batch_size = batch_size or rows
         arguments = (results.dataloader_idx, *options.values())
         item = results.get(key)
         if (

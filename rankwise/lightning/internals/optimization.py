@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
+from rankwise.lightning.internals import gradients
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.strategies import Workload
@@ -100,7 +101,8 @@ def call_hooks(bridge: Bridge, name: str, *args: Any) -> None:
 
 def before_step(bridge: Bridge, optimizer: Optimizer) -> None:
     module = bridge.lightning_module
-    call_hooks(bridge, "on_before_optimizer_step", optimizer)
+    with gradients.exposed(bridge, optimizer):
+        call_hooks(bridge, "on_before_optimizer_step", optimizer)
     if module.automatic_optimization:
         trainer = module.trainer
         bridge.namespace.module("trainer.call")._call_lightning_module_hook(

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rankwise.lightning.internals import ecosystem
+
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 Shapes = dict[str, Any]
@@ -27,6 +29,7 @@ class Outcome:
     callbacks: dict[str, Any]
     datamodule: dict[str, Any] | None
     metrics: dict[str, dict[str, Any]]
+    tuned: dict[str, Any]
 
     @classmethod
     def collect(cls, trainer: Any, result: Any, shapes_before: Shapes) -> Outcome | None:
@@ -44,6 +47,7 @@ class Outcome:
         rebuilt = shapes_of(module) != shapes_before
         return cls(
             result=result,
+            tuned=ecosystem.tuning_results(trainer),
             state=trainer.state,
             should_stop=trainer.should_stop,
             ckpt_path=trainer.ckpt_path,
@@ -84,6 +88,7 @@ class Outcome:
             trainer.datamodule.load_state_dict(self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
+        ecosystem.apply_tuning_results(trainer, self.tuned)
         return self.result
 
     def _apply_to_callbacks(self, trainer: Any) -> None:

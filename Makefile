@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu bench bench-gpu docs
+
+install: $(INSTALLED)
+
+# torch goes first and alone, so that no other package's requirement picks the build.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/language_model.py $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-horovod test-xla:
+	scripts/$@ $(ARGS)
+
+test-slurm test-oldest test-wheel: install
+	scripts/$@ $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks gpu $(ARGS)
+
+docs: install
+	$(BIN)/python scripts/support_table.py docs/strategies.md

@@ -1,0 +1,53 @@
+"""torch's fused Adam kernel, for the steps in which it is known to be right.
+
+The switch is on only while the optimizer updates, so callbacks and checkpoints see the user's own settings.
+It is narrow on purpose: fused SGD in bfloat16 may not update at all, and fused AdamW misreads a sliced parameter.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer
+
+
+def fuse(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Switch on the fused kernel in the groups that allow it, once the gradients exist. Returns those groups."""
+    if type(optimizer) not in (Adam, AdamW):
+        return []
+    groups = [group for group in optimizer.param_groups if _allows_fusion(optimizer, group)]
+    for group in groups:
+        group["fused"] = True
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter)
+            if state and not parameter.is_cpu and state["step"].is_cpu:  # as loaded for the unfused kernel
+                state["step"] = state["step"].to(parameter.device, torch.float32)
+    return groups
+
+
+def unfuse(groups: list[dict[str, Any]]) -> None:
+    for group in groups:
+        group["fused"] = None
+
+
+def _allows_fusion(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    if group["fused"] is not None or group["foreach"] is not None or group["capturable"] or group["differentiable"]:
+        return False
+    if any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"])):
+        return False
+    for parameter in group["params"]:
+        if parameter.grad is None:
+            continue
+        moments = (value for key, value in optimizer.state.get(parameter, {}).items() if key != "step")
+        if not all(_is_dense_float32(tensor) for tensor in (parameter, parameter.grad, *moments)):
+            return False
+    return True
+
+
+def _is_dense_float32(tensor: Any) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+    )

@@ -1,0 +1,109 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise
+from rankwise.collectives import segment
+from rankwise.collectives.shared_memory import SharedMemory
+from rankwise.collectives.torch_group import TorchCollective
+
+SIZES = (0, 1, 1000, 2**18 + 1, 700_001)  # from nothing to several slots, with a ragged end
+
+
+def launch(function, devices=2, **options):
+    return rankwise.connect(strategy="ddp_spawn", accelerator="cpu", devices=devices, timeout=60, **options).launch(
+        function
+    )
+
+
+def values(rank, size, dtype):
+    return (torch.randn(size, generator=torch.Generator().manual_seed(rank)) * 3).to(dtype)
+
+
+def compare_with_one_process(strategy):
+    shared, ranks = strategy.collective.shared, range(strategy.world_size)
+    for size in SIZES:
+        for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64):
+            parts = [values(rank, size, dtype) for rank in ranks]
+            for op, combine in (("sum", torch.add), ("max", torch.maximum), ("product", torch.mul)):
+                own, expected = parts[strategy.rank].clone(), parts[0]
+                for part in parts[1:]:
+                    expected = combine(expected, part)
+                shared.all_reduce(own, op)
+                assert torch.equal(own, expected), (size, dtype, op)
+            assert torch.equal(shared.all_gather(parts[strategy.rank]), torch.stack(parts))
+            own = parts[strategy.rank].clone()
+            shared.broadcast(own, 1)
+            assert torch.equal(own, parts[1])
+    return strategy.gather_objects("compared")
+
+
+@pytest.mark.parametrize("devices", [2, 3, 5])
+def test_every_rank_gets_the_bits_of_one_process(devices):
+    assert launch(compare_with_one_process, devices) == ["compared"] * devices
+
+
+def reduce_many_times(strategy):
+    return [strategy.reduce(step * (strategy.rank + 1), "sum") for step in range(3000)]
+
+
+def test_a_slot_is_never_refilled_before_all_have_read_it():
+    assert launch(reduce_many_times, devices=3) == [step * 6 for step in range(3000)]
+
+
+def describe_segment(strategy):
+    shared = strategy.collective.shared
+    if shared is None:
+        return None, strategy.reduce(1, "sum")
+    (mapping,) = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:rankwise" in line]
+    return mapping, len(shared.segment.payload)
+
+
+def test_the_segment_has_no_name_and_a_bounded_size():
+    mapping, size = launch(describe_segment)
+
+    assert mapping.endswith("(deleted)")
+    assert size < 5 * 2**20
+
+
+def test_switched_off_gloo_carries_everything():
+    assert launch(describe_segment, shared_memory=False) == (None, 2)
+
+
+def open_under_other_conditions(strategy):
+    def opened():
+        return SharedMemory.open(TorchCollective(strategy.device, dist.group.WORLD), 10, pytest.fail)
+
+    segment.usable_cores = lambda: 1
+    spins_when_crowded = opened().segment.spins
+    if strategy.rank == 1:
+        segment._map = lambda path, size: None
+    one_cannot_map = opened()
+    segment._host = lambda: (f"host{strategy.rank}",)
+    return strategy.gather_objects((spins_when_crowded, one_cannot_map, opened()))
+
+
+def test_crowded_ranks_sleep_and_all_fall_back_together():
+    assert launch(open_under_other_conditions) == [(False, None, None)] * 2
+
+
+def wait_for_a_dead_peer(strategy):
+    """The peer is a child of this rank, so that no launcher or watchdog notices first."""
+    shared = strategy.collective.shared
+    if strategy.rank == 1:
+        return None
+    if (peer := os.fork()) == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    stand_in = segment.Segment(segment.mmap.mmap(-1, 4096), 0, [os.getpid(), peer], timeout=60)
+    segment._libc().sem_init(stand_in._rounds[0][1], 1, 0)
+    with pytest.raises(rankwise.RankFailedError) as failure:
+        stand_in.meet()
+    return shared is not None and str(failure.value)
+
+
+def test_a_dead_peer_is_noticed():
+    assert launch(wait_for_a_dead_peer) == "rank 1 ended while rank 0 was waiting for it."

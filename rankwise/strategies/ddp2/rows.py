@@ -1,0 +1,114 @@
+"""Splitting a batch by rows, and joining the outputs again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.collectives import Collective
+from rankwise.containers import map_leaves
+from rankwise.errors import ConfigurationError
+
+_PLAIN = (str, bytes, int, float)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How many of a batch's rows each rank of the node has. A rank with none runs the first row, for nothing."""
+
+    counts: tuple[int, ...]
+
+    @classmethod
+    def of(cls, batch: Any, ranks: int) -> "Split":
+        leaves = _leaves(batch, _is_column)
+        arrays = [leaf for leaf in leaves if not isinstance(leaf, list | tuple)]
+        lengths = sorted({len(leaf) for leaf in arrays or leaves})
+        if len(lengths) != 1 or not lengths[0]:
+            found = f"its tensors have {lengths} rows" if lengths else f"a {type(batch).__name__} with no tensor came"
+            raise ConfigurationError(
+                f"ddp2 and dp split each batch along the first dimension, but {found}. Give every tensor one row a "
+                "sample, in tuples, lists, dicts or dataclasses, and keep constants in the model. Or use strategy='ddp'."
+            )
+        each, extra = divmod(lengths[0], ranks)
+        return cls(tuple(each + (rank < extra) for rank in range(ranks)))
+
+    @property
+    def rows(self) -> int:
+        return sum(self.counts)
+
+    def share(self, batch: Any, rank: int) -> Any:
+        start = sum(self.counts[:rank])
+        own = slice(start, start + self.counts[rank]) if self.counts[rank] else slice(0, 1)
+        return map_leaves(lambda leaf: leaf[own] if len(leaf) == self.rows else leaf, batch, _is_column)
+
+    def join(self, outputs: Any, node: Collective) -> Any:
+        """Collective: what one device would have made of the whole batch, with gradients."""
+        own = _leaves(outputs, _is_output)
+        sketches = node.gather_objects([_sketch(leaf) for leaf in own])
+        if any(len(other) != len(own) for other in sketches):
+            raise ConfigurationError(
+                f"The node's ranks returned {[len(other) for other in sketches]} values from one step, and ddp2 and dp "
+                "join them one by one. Return the same keys on every rank."
+            )
+        joined = iter([self._join(leaf, parts, node) for leaf, *parts in zip(own, *sketches, strict=True)])
+        return map_leaves(lambda _: next(joined), outputs, _is_output)
+
+    def _join(self, leaf: Any, parts: Sequence[Any], node: Collective) -> Any:
+        if isinstance(leaf, Tensor):
+            return self._join_tensors(leaf, parts, node)
+        real = [(part, count) for part, count in zip(parts, self.counts, strict=True) if count]
+        if isinstance(leaf, float):
+            return sum(part * count for part, count in real) / self.rows
+        if hasattr(leaf, "__array__"):
+            import numpy
+
+            return numpy.concatenate([part for part, _ in real])
+        if all(len(part) == count for part, count in real):
+            return type(leaf)(item for part, _ in real for item in part)
+        return leaf
+
+    def _join_tensors(self, tensor: Tensor, sketches: Sequence[Any], node: Collective) -> Tensor:
+        shapes = [shape for shape, _ in sketches]
+        if len({(len(shape), *shape[1:], dtype) for shape, dtype in sketches}) > 1:
+            raise ConfigurationError(
+                f"The node's ranks returned tensors of {sketches} from one step, which cannot be joined along the "
+                "first dimension. Return one row a sample, and compare samples after they are joined."
+            )
+        real = [rank for rank, count in enumerate(self.counts) if count]
+        if tensor.dim():
+            missing = max(shape[0] for shape in shapes) - len(tensor)
+            padded = torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+            stacked = node.all_gather(padded, sync_grads=tensor.requires_grad)
+            return torch.cat([stacked[rank, : shapes[rank][0]] for rank in real])
+        stacked = node.all_gather(tensor, sync_grads=tensor.requires_grad)
+        if not tensor.is_floating_point():
+            return torch.stack([stacked[rank] for rank in real]).sum()
+        return torch.stack([stacked[rank] * (self.counts[rank] / self.rows) for rank in real]).sum()
+
+
+def _is_column(value: Any) -> bool:
+    """A tensor or array with rows, or a list of plain values, which is how loaders collate strings."""
+    if isinstance(value, list | tuple):
+        return bool(value) and not hasattr(value, "_fields") and all(isinstance(item, _PLAIN) for item in value)
+    return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
+
+
+def _is_output(value: Any) -> bool:
+    return isinstance(value, Tensor | float) or _is_column(value)
+
+
+def _sketch(leaf: Any) -> Any:
+    return (tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+def _leaves(value: Any, is_leaf: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, value, is_leaf)
+    return found

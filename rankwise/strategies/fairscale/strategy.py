@@ -1,0 +1,157 @@
+"""The FairScale strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
+from rankwise.collectives import Collective
+from rankwise.containers import map_tensors
+from rankwise.errors import ConfigurationError
+from rankwise.strategies import partial_gradients
+from rankwise.strategies.base import Strategy
+from rankwise.strategies.engine import MakeOptimizers, parameters_of
+from rankwise.strategies.fairscale.partition import Partition
+from rankwise.strategies.needs import Needs, Package
+
+
+class FairScale(Strategy):
+    """Whole weights on each rank. One rank owns each parameter: it gets the gradient, keeps the moments and updates it.
+
+    The optimizer stays the user's own object, so its schedulers and hooks work. It skips what other ranks own,
+    because that has no gradient here.
+
+    Args:
+        find_unused_parameters: Allow parameters that get no gradient in a step, on some ranks or all. Gradients are
+            then reduced after backward. False reduces and frees each one as soon as backward has produced it.
+        **options: The options of every strategy.
+    """
+
+    needs = Needs(
+        distributed_type="ddp_sharded",
+        packages=(Package(name="fairscale", minimum="0.4.13", install="pip install 'rankwise[fairscale]'"),),
+        partitions_state=True,
+    )
+
+    def __init__(self, *, find_unused_parameters: bool = True, **options: Any) -> None:
+        super().__init__(**options)
+        if not isinstance(find_unused_parameters, bool):
+            raise ConfigurationError(
+                f"FairScale(find_unused_parameters={find_unused_parameters!r}) is not a boolean. Pass True or False."
+            )
+        self.find_unused_parameters = find_unused_parameters
+
+    def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        super().prepare(module, make_optimizers)
+        partial_gradients.refuse_coupled_optimizers(self.optimizers, self.plan.strategy)
+        for name, layer in module.named_modules():
+            if self.optimizers and getattr(layer, "sparse", None) is True:
+                raise ConfigurationError(
+                    f"{name} has sparse=True, and strategy={self.plan.strategy!r} reduces only dense gradients. "
+                    "Drop sparse=True, or use strategy='ddp'."
+                )
+        self._partition = Partition(self.collective, self.optimizers)
+        self.state = _OwnedState(module, self.optimizers, self._partition, self.collective)
+
+    def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        partition = self._partition
+        partition.resume_accumulating()
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        if self.syncing and not self.find_unused_parameters:
+            if missed := partition.reduce_during(lambda: differentiate(scaled)):
+                raise self._unused_parameters_error(missed)
+            return
+        differentiate(scaled)
+        if self.syncing:
+            partition.reduce()
+
+    def _unused_parameters_error(self, missed: Sequence[Tensor]) -> ConfigurationError:
+        ids = {id(parameter) for parameter in missed}
+        names = [name for name, parameter in self.module.named_parameters() if id(parameter) in ids]
+        shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        return ConfigurationError(
+            f"On rank {self.rank}, these parameters got no gradient from the loss: {shown}. "
+            "If that is intended, use strategy='ddp_sharded' or FairScale(find_unused_parameters=True). "
+            "If they are never used, remove them or set requires_grad=False."
+        )
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self._partition.resume_accumulating()
+        self._partition.reduce()
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None:
+            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [_gradients_of(optimizer)])
+
+    def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
+        # Not OSS.clip_grad_norm: it keeps for good the list of parameters that had a gradient when it first ran.
+        if norm is not None:
+            partial_gradients.clip_by_norm(self.collective, [(_gradients_of(optimizer), 1)], norm)
+        elif value is not None:
+            partial_gradients.clip_by_value(_gradients_of(optimizer), value)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        if self.scaler is None:
+            loss = optimizer.step(closure=closure, **kwargs)
+        else:
+            loss = closure()
+            self.scaler.step(optimizer, **kwargs)  # on a rank that owns no gradient too, or its scale would fall behind
+        self._partition.share_weights(optimizer)
+        return loss
+
+    def release(self, *, failed: bool) -> None:
+        if not failed:
+            for optimizer in self.optimizers:
+                for parameter in parameters_of(optimizer):
+                    if moments := self.state.read_moments(optimizer, parameter):
+                        optimizer.state[parameter] = map_tensors(Tensor.cpu, moments)
+            self.state = TrainingState(self.module, self.optimizers)
+        self._partition.dissolve()
+        del self._partition
+        if self.optimizers and not failed:
+            self.module.cpu()  # where its moments are: whole, they may not fit the device
+
+
+class _OwnedState(PartitionedState):
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], partition: Partition, collective: Collective
+    ) -> None:
+        super().__init__(module, optimizers)
+        self._partition, self._collective = partition, collective
+
+    def weights(self, *, keep: bool = True) -> dict[str, Any]:
+        return super().weights(keep=True) if keep else {}  # copies: the parameters are views of a few large buffers
+
+    def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
+        self.module.load_state_dict(weights, strict=strict)
+
+    def read_gradient(self, parameter: Tensor) -> Tensor | None:
+        owner = self._partition.owner(parameter)
+        if owner is None:
+            return parameter.grad
+        if not self._collective.broadcast(parameter.grad is not None, owner):
+            return None
+        whole = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+        self._collective.broadcast_(whole, owner)
+        return whole
+
+    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+        parameter.grad = value if self._partition.owner(parameter) in (None, self._collective.rank) else None
+
+    def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
+        owner = self._partition.owner(parameter)
+        moments = super().read_moments(optimizer, parameter)
+        return moments if owner is None else self._collective.broadcast(moments, owner)
+
+    def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
+        if self._partition.owner(parameter) in (None, self._collective.rank):
+            super().write_moments(optimizer, parameter, moments)
+
+
+def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each.grad for each in parameters_of(optimizer) if each.grad is not None and each.numel()]

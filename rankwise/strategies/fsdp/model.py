@@ -1,0 +1,129 @@
+"""Sharding a module in place, and making it an ordinary one again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
+
+from rankwise.checkpoints.state import TrainingState
+from rankwise.collectives import Collective
+from rankwise.containers import map_tensors
+from rankwise.strategies import replicas
+from rankwise.strategies.fsdp.root import Passes, Root, without_views
+from rankwise.strategies.fsdp.state import whole
+from rankwise.strategies.fsdp.traces import Traces
+
+
+class ShardedModel:
+    """Shards unit by unit, so that the device never holds the whole model.
+
+    Args:
+        units: The submodules that are gathered on their own.
+        recomputed: The submodules whose activations are recomputed in backward.
+        replicated: The parameters that stay whole on every rank.
+        materialise: Gives a module's own meta tensors their values.
+        unit_options: Arguments of ``fully_shard``.
+        reshard_root: Free the root's parameters after forward too, though backward needs them first.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        collective: Collective,
+        *,
+        units: Collection[nn.Module],
+        recomputed: Collection[nn.Module],
+        replicated: Sequence[nn.Parameter],
+        materialise: Callable[[nn.Module], None],
+        unit_options: dict[str, Any],
+        reshard_root: bool,
+    ) -> None:
+        self._module, self._collective, self._replicated = module, collective, set(replicated)
+        self._places = [
+            (owner, name, parameter)
+            for owner in module.modules()
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        self._own_forwards = {layer: vars(layer).get("forward") for layer in recomputed}
+        self._traces = Traces()
+        root = Root(module)
+        with self._traces.recording(root):
+            for layer in recomputed:  # in place of torch's wrapper module, which would rename the parameters
+                vars(layer)["forward"] = partial(_recomputed, layer.forward)
+            for layer in _children_first(module, set()):
+                materialise(layer)
+                if layer in units:
+                    layer.register_forward_hook(lambda _module, _args, output: without_views(output))
+                    self._shard(layer, unit_options)
+            self._shard(root, unit_options | {"reshard_after_forward": reshard_root})
+            self.passes = Passes(root)
+        replicas.broadcast_tensors(collective, list(module.buffers()))
+        self._shards: dict[Tensor, Tensor] = {original: getattr(owner, name) for owner, name, original in self._places}
+
+    def _shard(self, unit: nn.Module, options: dict[str, Any]) -> None:
+        originals = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
+        for parameter in originals:
+            parameter.data = parameter.data.to(self._collective.device).contiguous()
+        replicas.broadcast_tensors(self._collective, originals)
+        fully_shard(unit, ignored_params=self._replicated, **options)
+        for parameter in originals:
+            if parameter not in self._replicated:
+                parameter.data = torch.empty(0, dtype=parameter.dtype, device="cpu")
+                vars(parameter).pop("_fsdp_orig_uid", None)
+
+    def adopt(self, optimizer: Optimizer, state: TrainingState) -> None:
+        """Point an optimizer that was built on the whole parameters, in ``__init__`` say, at their shards."""
+        for group in optimizer.param_groups:
+            for index, original in enumerate(group["params"]):
+                shard = self._shards.get(original, original)
+                if shard is not original:
+                    group["params"][index] = shard
+                    if moments := optimizer.state.pop(original, None):
+                        state.write_moments(optimizer, shard, moments)
+
+    def restore(self, optimizers: Sequence[Optimizer]) -> None:
+        """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers."""
+        self.passes.reshard()
+        originals = {shard: original for original, shard in self._shards.items()}
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                for index, shard in enumerate(group["params"]):
+                    group["params"][index] = original = originals.get(shard, shard)
+                    if moments := optimizer.state.pop(shard, None):
+                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments)
+        for original, shard in self._shards.items():
+            original.data = _whole_on_cpu(shard)
+            original.requires_grad_(shard.requires_grad)
+            original.grad = None
+        for owner, name, original in self._places:
+            setattr(owner, name, original)
+        self._traces.remove()
+        for layer, forward in self._own_forwards.items():
+            if forward is not None:  # torch.compile leaves one on the instance
+                vars(layer)["forward"] = forward
+        self._module.cpu()
+
+
+def _children_first(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
+    if module in seen:
+        return []
+    seen.add(module)
+    return [*(each for child in module.children() for each in _children_first(child, seen)), module]
+
+
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _whole_on_cpu(tensor: Tensor) -> Tensor:
+    return whole(tensor).to("cpu", copy=True)  # a copy, without the padding of the gathered buffer

@@ -1,0 +1,99 @@
+"""The outermost unit, which holds every parameter that no block does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.containers import map_tensors, tensors_in
+
+
+class Root(nn.Module):
+    """Stands above the user's module, which so keeps its class and may be a container or call itself."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+
+class Passes:
+    """Runs any code as the root's forward pass: a step, or a call of a submodule from a callback or a plain loop."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._state = root._get_fsdp_state()
+        self._state._lazy_init()  # now, or the first block to be called would take itself for the root
+        self._opener: object = None
+        self.groups = [group for state in self._state._state_ctx.all_states for group in _groups_of(state)]
+        own = {id(each.sharded_param) for group in _groups_of(self._state) for each in group.fsdp_params}
+        for module in root.module.modules():
+            if any(id(parameter) in own for parameter in module.parameters()):
+                module.register_forward_pre_hook(self._before_module, prepend=True)
+                module.register_forward_hook(self._after_module, always_call=True)
+
+    @property
+    def is_open(self) -> bool:
+        return self._opener is not None
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_open:
+            return function(*args, **kwargs)
+        self._open(self)
+        output = None
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            output = self._close(output)
+        return output
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """FSDP hooks a pass's outputs, and would never reduce a loss that it did not find among them."""
+        if loss.requires_grad:
+            loss.register_hook(self._state._pre_backward)
+
+    def reshard(self) -> None:
+        """Put the shards back in the modules, and free the whole parameters."""
+        for group in self.groups:
+            group._to_sharded()
+
+    def _before_module(self, module: nn.Module, args: Any) -> None:
+        if self._opener is None:
+            self._open(module)
+
+    def _after_module(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._close(output) if self._opener is module else output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _open(self, opener: object) -> None:
+        if torch.is_inference_mode_enabled():  # FSDP keeps the tensors that it gathers into, and trains with them
+            with torch.inference_mode(False), torch.no_grad():
+                self._state._pre_forward(self._root, (), {})
+        else:
+            self._state._pre_forward(self._root, (), {})
+        self._opener = opener
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _close(self, output: Any) -> Any:
+        self._opener = None
+        output = self._state._post_forward(self._root, (), without_views(output))
+        if not torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+            self.reshard()  # no backward will, and an optimizer built now must get the shards
+        return output
+
+
+def without_views(output: Any) -> Any:
+    """Changing a view in place, as ``ReLU(inplace=True)`` may, drops the hook that FSDP has put on it."""
+
+    def is_view(tensor: Tensor) -> bool:
+        return tensor.requires_grad and tensor._base is not None
+
+    if not (torch.is_grad_enabled() and any(is_view(tensor) for tensor in tensors_in(output))):
+        return output
+    return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # older versions of torch

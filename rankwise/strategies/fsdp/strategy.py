@@ -1,0 +1,294 @@
+"""The FSDP strategy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from rankwise.checkpoints.state import TrainingState
+from rankwise.errors import ConfigurationError
+from rankwise.plan import Plan
+from rankwise.rank_zero import rank_zero_warn
+from rankwise.strategies import partial_gradients, replicas
+from rankwise.strategies.base import Strategy
+from rankwise.strategies.engine import MakeOptimizers, parameters_of
+from rankwise.strategies.fsdp import meta, policies
+from rankwise.strategies.fsdp.model import ShardedModel
+from rankwise.strategies.fsdp.state import ShardedState, local
+from rankwise.strategies.fsdp.unused import UnusedParameters
+from rankwise.strategies.needs import Needs
+
+
+class FSDP(Strategy):
+    """Each rank holds a slice of every parameter, gradient and optimizer moment, and gathers a block to compute it.
+
+    Args:
+        auto_wrap_policy: The submodules that are gathered on their own: a set of classes, a function from a module to
+            a boolean, or a policy from ``torch.distributed.fsdp.wrap``. By default, the model's large repeated blocks.
+        activation_checkpointing_policy: The submodules whose activations are recomputed in backward, in the same
+            forms. True means the repeated blocks.
+        cpu_offload: Keep the shards, and run the optimizer, on the CPU.
+        hybrid: Shard within each node, and replicate across nodes.
+        shard_size: Shard over groups of this many consecutive ranks, and replicate across the groups.
+        reshard_after_forward: Free a block after forward. False saves a gather a step, and holds the whole model.
+        param_dtype: Gather parameters in the dtype that a mixed precision computes in, which halves that traffic.
+        reduce_dtype: The dtype in which gradients are reduced. By default, the weights' own.
+        ignored_modules: Modules, or classes of them, whose parameters stay whole on every rank.
+        meta_init: Build the model without its weights, and initialise them block by block.
+        param_init_fn: Initialises one module's own meta tensors, in place of its ``reset_parameters``.
+        find_unused_parameters: Allow ranks to use different parameters of a block, for one small collective a step.
+        **options: The options of every strategy.
+    """
+
+    needs = Needs(distributed_type="fsdp", partitions_state=True, forward_communicates=True, inference_mode=False)
+
+    def __init__(
+        self,
+        *,
+        auto_wrap_policy: Any = None,
+        activation_checkpointing_policy: Any = None,
+        cpu_offload: bool = False,
+        hybrid: bool = False,
+        shard_size: int | None = None,
+        reshard_after_forward: bool = True,
+        param_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
+        ignored_modules: Iterable[nn.Module | type[nn.Module]] = (),
+        meta_init: bool = False,
+        param_init_fn: Callable[[nn.Module], object] | None = None,
+        find_unused_parameters: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.auto_wrap_policy = auto_wrap_policy
+        self.activation_checkpointing_policy = activation_checkpointing_policy
+        self.cpu_offload, self.hybrid, self.shard_size = cpu_offload, hybrid, shard_size
+        self.reshard_after_forward = reshard_after_forward
+        self.param_dtype, self.reduce_dtype = param_dtype, reduce_dtype
+        self.ignored_modules = [ignored_modules] if isinstance(ignored_modules, type) else list(ignored_modules)
+        self.meta_init, self.param_init_fn = meta_init, param_init_fn
+        self.find_unused_parameters = find_unused_parameters
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        def require(name: str, usable: bool, wanted: str) -> None:
+            if not usable:
+                raise ConfigurationError(f"FSDP({name}={getattr(self, name)!r}) cannot be used. Pass {wanted}.")
+
+        for name in ("cpu_offload", "hybrid", "reshard_after_forward", "meta_init", "find_unused_parameters"):
+            require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in ("param_dtype", "reduce_dtype"):
+            dtype = getattr(self, name)
+            usable = dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)
+            require(name, usable, "a floating-point dtype, such as torch.bfloat16")
+        size = self.shard_size
+        require("shard_size", size is None or (type(size) is int and size > 0), "a number of ranks, 1 or more")
+        require("param_init_fn", self.param_init_fn is None or callable(self.param_init_fn), "a function of a module")
+        kinds = [each if isinstance(each, type) else type(each) for each in self.ignored_modules]
+        require("ignored_modules", all(issubclass(kind, nn.Module) for kind in kinds), "modules or their classes")
+        if self.auto_wrap_policy is not None:
+            policies.check_policy("auto_wrap_policy", self.auto_wrap_policy)
+        if not isinstance(self.activation_checkpointing_policy, bool | None):
+            policies.check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
+
+    def check(self, plan: Plan) -> None:
+        if self.shard_size is not None and plan.world_size % self.shard_size:
+            raise ConfigurationError(
+                f"FSDP(shard_size={self.shard_size}) does not divide the job's {plan.world_size} ranks into equal "
+                "groups. Pass a number that does."
+            )
+        computed_in = plan.parts.precision.compute_dtype
+        if self.param_dtype not in (None, computed_in):
+            raise ConfigurationError(
+                f"FSDP(param_dtype={self.param_dtype}) contradicts precision={plan.precision!r}, which computes in "
+                f"{computed_in}. Drop param_dtype, or choose the mixed precision of that dtype."
+            )
+
+    def notes(self) -> dict[str, str]:
+        size = self._group_size
+        copies = f", in {self.world_size // size} copies" if size < self.world_size else ""
+        return {"shards": f"{size} of each parameter{copies}{', offloaded to the CPU' if self.cpu_offload else ''}"}
+
+    @property
+    def _group_size(self) -> int:
+        return self.shard_size or (self.topology.local_size if self.hybrid else self.world_size)
+
+    # Taking the model, and giving it back.
+
+    def building(self) -> AbstractContextManager[Any]:
+        return meta.parameters_on_meta(self.param_init_fn) if self.meta_init else nullcontext()
+
+    def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        _refuse_unshardable(module)
+        self.precision.convert_module(module)
+        # A manual step updates weights between its forward passes, so there each submodule call is a pass of its own.
+        self._manual = self.workload.training and self.workload.manual
+        self._replicated = policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual)
+        self._model = model = ShardedModel(
+            module,
+            self.collective,
+            units=set(self._units(module)),
+            recomputed=self._recomputed(module),
+            replicated=self._replicated,
+            materialise=meta.Materialiser(module, self.param_init_fn),
+            unit_options=self._unit_options(),
+            reshard_root=self._manual,
+        )
+        ranks_may_differ = self.find_unused_parameters and self.world_size > 1
+        self._unused = UnusedParameters(model.passes.groups if ranks_may_differ else [])
+        try:
+            self.optimizers = make_optimizers()
+            partial_gradients.refuse_coupled_optimizers(self.optimizers, self.plan.strategy)
+        except ConfigurationError:
+            self.optimizers = []
+            self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
+            raise
+        self.wrapper = module
+        self.state = ShardedState(module, self.optimizers, model.passes.reshard)
+        for optimizer in self.optimizers:
+            model.adopt(optimizer, self.state)
+
+    def _units(self, module: nn.Module) -> list[nn.Module]:
+        if self.auto_wrap_policy is None:
+            return policies.self_contained(policies.repeated_blocks(module, policies.SMALLEST_DEFAULT_UNIT), module)
+        picked = policies.select(self.auto_wrap_policy, module)
+        units = policies.self_contained(picked, module)
+        if tied := [name for name, layer in module.named_modules() if layer in picked and layer not in units]:
+            rank_zero_warn(
+                f"auto_wrap_policy picks {', '.join(tied)}, whose parameters are tied to other modules'. "
+                "They are sharded and gathered with the module that holds them all."
+            )
+        if self.auto_wrap_policy and not picked:
+            rank_zero_warn(f"auto_wrap_policy={self.auto_wrap_policy} picks no submodule: the model is gathered whole.")
+        return units
+
+    def _recomputed(self, module: nn.Module) -> list[nn.Module]:
+        policy = self.activation_checkpointing_policy
+        if not (policy and self.workload.training):
+            return []
+        picked = policies.repeated_blocks(module) if policy is True else policies.select(policy, module)
+        if not picked:
+            rank_zero_warn(f"activation_checkpointing_policy={policy} picks no submodule: nothing is recomputed.")
+        return picked
+
+    def _unit_options(self) -> dict[str, Any]:
+        if len(sizes := set(self.gather_objects(self._group_size))) > 1:
+            raise ConfigurationError(
+                f"strategy={self.plan.strategy!r} shards within each node, but the nodes have {sorted(sizes)} ranks. "
+                "Give all the same number, or pass FSDP(shard_size=...)."
+            )
+        reduce_dtype = self.reduce_dtype or (self.param_dtype and (self.precision.dtype or torch.float32))
+        options: dict[str, Any] = {
+            "mesh": _mesh(dist.group.WORLD, self.device.type, self._group_size),
+            "reshard_after_forward": self.reshard_after_forward,
+            "mp_policy": MixedPrecisionPolicy(param_dtype=self.param_dtype, reduce_dtype=reduce_dtype),
+        }
+        if self.cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        return options
+
+    def release(self, *, failed: bool) -> None:
+        if not failed or self.world_size == 1:
+            self._model.restore(self.optimizers)
+            self.state = TrainingState(self.module, self.optimizers)
+        del self._model, self._unused, self._replicated
+
+    # The step.
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self.precision.computing(self.device):
+                if self._manual and torch.is_grad_enabled():
+                    return function(*args, **kwargs)
+                return self._model.passes.run(function, *args, **kwargs)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise ConfigurationError(
+                "A sharded parameter was used outside the forward of the block that holds it, where a rank has only "
+                "its slice. Call the block itself, leave it out of FSDP(auto_wrap_policy=...), or keep it whole with "
+                "FSDP(ignored_modules=[...]). The traceback above shows the place."
+            ) from error
+
+    def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        if self._model.passes.is_open:
+            raise ConfigurationError(
+                f"backward was called from inside the model's forward, which strategy={self.plan.strategy!r} cannot "
+                "resume afterwards. Return the loss, and call backward outside."
+            )
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        self._model.passes.expect_backward(scaled)
+        differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
+        if self.syncing:
+            self.reduce_gradients(self._replicated)
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self._unused.settle(self.collective)
+        replicas.average_gradients(self.collective, self._replicated)
+
+    def _local_gradients(self, optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
+        """This rank's slices of the sharded gradients, and the gradients that every rank has whole."""
+        gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        slices = [local(each) for each in gradients if isinstance(each, DTensor)]
+        whole = [each._values() if each.is_sparse else each for each in gradients if not isinstance(each, DTensor)]
+        return [each for each in slices if each.numel()], [each for each in whole if each.numel()]
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        if self.scaler is not None:
+            partial_gradients.unscale_together(
+                self.collective, self.scaler, optimizer, self._local_gradients(optimizer)
+            )
+
+    def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
+        slices, whole = self._local_gradients(optimizer)
+        if norm is not None:
+            parts = [(slices, self.world_size // self._group_size), (whole, self.world_size)]
+            partial_gradients.clip_by_norm(self.collective, parts, norm)
+        elif value is not None:
+            partial_gradients.clip_by_value(slices + whole, value)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        with ExitStack() as update:
+
+            def closure_then_update() -> Any:
+                loss = closure()
+                self._model.passes.reshard()  # a forward pass with no backward left copies, which are about to go stale
+                if self._replicated:  # foreach and fused kernels get sharded and whole tensors in one list
+                    update.enter_context(implicit_replication())
+                return loss
+
+            return super().optimizer_step(optimizer, closure_then_update, **kwargs)
+
+
+@lru_cache(maxsize=1)
+def _mesh(world: Any, device_type: str, shard_size: int) -> DeviceMesh:
+    """Cached, because each mesh opens process groups that nothing closes."""
+    if shard_size == world.size():
+        return init_device_mesh(device_type, (shard_size,), mesh_dim_names=("shard",))
+    shape = (world.size() // shard_size, shard_size)
+    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _refuse_unshardable(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ConfigurationError(
+                f"FSDP cannot shard {name}, a lazy parameter that has no shape yet. Run one batch through the model "
+                "when you build it."
+            )
+        if isinstance(parameter, DTensor):
+            raise ConfigurationError(
+                f"{name} is sharded already, by your own call of fully_shard or by a run that failed. Build the model "
+                "again, and choose its blocks with FSDP(auto_wrap_policy=...)."
+            )

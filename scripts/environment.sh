@@ -12,7 +12,7 @@ use_environment() {
     mkdir -p "$cache"
     exec 9>"$venv.lock"
     flock 9
-    export VIRTUAL_ENV=$venv PYTHONPATH=$root
+    export VIRTUAL_ENV=$venv
     if [[ ! -x $venv/bin/python || ! -f $venv/pins || $(<"$venv/pins") != "$pins" ]]; then
         echo "Building $venv" >&2
         "$base_python" -m venv --clear "$venv"
@@ -20,7 +20,7 @@ use_environment() {
         echo "$pins" >"$venv/pins"
     fi
     exec 9>&-
-    export PATH=$venv/bin:$PATH
+    export PATH=$venv/bin:$PATH PYTHONPATH=$root
 }
 
 # run_tests MARKER [PYTEST_ARGUMENTS...]: only files that use the marker are collected, since the others may import

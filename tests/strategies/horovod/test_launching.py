@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import rankwise
+from rankwise.clusters.base import Topology
+from rankwise.strategies.horovod.joining import rank_variables
 from tests.loopback import on_loopback
 from tests.processes import run, write_script
 
@@ -97,8 +99,10 @@ def test_joins_a_running_worker_and_leaves_it_running():
         report()
         return hvd.allreduce(torch.ones(1), name="afterwards", op=hvd.Sum).item()
 
-    import horovod
-    assert horovod.run(worker, num_proc=2, use_gloo=True) == [2, 2]
+    if __name__ == "__main__":
+        import horovod
+
+        assert horovod.run(worker, num_proc=2, use_gloo=True) == [2, 2]
     """
     run(*on_loopback(sys.executable, script(main)))
 
@@ -124,3 +128,19 @@ def test_a_horovod_built_for_another_torch_is_refused(monkeypatch):
 
     with pytest.raises(rankwise.ConfigurationError, match=r"this is torch 2\.99\.0\. Run: python -m rankwise"):
         rankwise.connect(strategy="horovod", accelerator="cpu", devices=2, launcher="spawn")
+
+
+def test_our_variables_are_those_that_horovodrun_would_set():
+    from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+    from horovod.runner.gloo_run import create_slot_env_vars
+
+    for slot in get_host_assignments(parse_hosts("node0:1,node1:3,node2:2"), 6):
+        topology = Topology(
+            rank=slot.rank,
+            world_size=6,
+            local_rank=slot.local_rank,
+            local_size=slot.local_size,
+            node_rank=int(slot.hostname[-1]),
+            num_nodes=3,
+        )
+        assert rank_variables(topology, [1, 3, 2]) == create_slot_env_vars(slot)

@@ -2,6 +2,7 @@
 
 import os
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -229,6 +230,46 @@ def test_learning_rate_is_scaled_only_on_request_and_saved_unscaled(scale_lr, fa
 
     assert_close(launch(_scheduled, scale_lr=scale_lr)[1], module.state_dict())
     assert torch.load("last.ckpt")["optimizer_states"][0]["param_groups"][0]["lr"] == 0.1 * 0.5**3
+
+
+class Alternating(lightning.LightningModule):
+    """Manual optimization, in which one optimizer is stepped with a closure."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.network = mlp()
+
+    def configure_optimizers(self):
+        return _two_optimizers(self.network)
+
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()[index % 2]
+
+        def closure():
+            self.log("rate in the closure", optimizer.param_groups[0]["lr"])
+            self.zero_grad()
+            self.manual_backward(self.network(batch).square().mean())
+
+        self.toggle_optimizer(optimizer)
+        optimizer.step(closure=closure)
+        self.untoggle_optimizer(optimizer)
+
+
+def test_manual_optimization_with_a_scaled_learning_rate():
+    data = torch.cat([rows(0, step) for step in range(8)])
+    expected = mlp()
+    optimizers = [torch.optim.SGD(expected[layer].parameters(), lr=0.2, momentum=0.9) for layer in (0, 2)]
+    for step, batch in enumerate(data.split(6)):
+        expected.zero_grad()
+        _step(expected, optimizers[step % 2], expected(batch).square().mean())
+    module, strategy = Alternating(), Horovod(scale_lr=True, launcher="spawn", timeout=60)
+    trainer = rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, logger=False)
+
+    trainer.fit(module, torch.utils.data.DataLoader(data, 3))
+
+    assert_close(module.network.state_dict(), expected.state_dict())
+    assert trainer.callback_metrics["rate in the closure"] == pytest.approx(0.1)
 
 
 def _other_libraries(strategy):

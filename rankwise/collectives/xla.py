@@ -1,0 +1,151 @@
+"""Collectives among XLA devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rankwise.collectives.base import Collective
+from rankwise.containers import map_tensors
+
+T = TypeVar("T")
+GraphReduce = Callable[[Sequence[Tensor], str], list[Tensor]]
+"""Adds an all-reduce of several tensors to the pending graph, and returns its results."""
+_XLA_OPERATIONS = {"sum": "sum", "min": "min", "max": "max", "product": "mul"}
+
+
+class XLACollective(Collective):
+    """Inside a step, floating-point XLA tensors are reduced by XLA, as part of the step's graph.
+
+    Everything else goes through the host, at once. A collective in a graph runs only when its result is read, so
+    outside a step, where rank zero alone may read it, it would hang.
+    """
+
+    def __init__(self, host: Collective, device: torch.device, graph_reduce: GraphReduce | None) -> None:
+        super().__init__(host.rank, host.size, device)
+        self._host = host
+        self._graph_reduce = graph_reduce
+        self._in_step = False
+        # Data, not constants, so that all ranks compile the same program.
+        self._is_rank = (torch.arange(self.size, device="cpu") == self.rank).to(device)
+
+    @property
+    def is_open(self) -> bool:
+        return self._host.is_open
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        previous, self._in_step = self._in_step, True
+        try:
+            yield
+        finally:
+            self._in_step = previous
+
+    def all_reduce_many(self, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
+        """The reductions of floating-point XLA tensors. Only where XLA cannot reach the others does the graph end."""
+        if self._graph_reduce is not None:
+            return self._graph_reduce(tensors, op)
+
+        def through_host(flat: Tensor) -> Tensor:
+            self._host.reduce_(flat, op)
+            return flat
+
+        return [result.to(self.device) for result in as_one_tensor(through_host, self._fetch(tensors))]
+
+    def broadcast_many(self, tensors: Sequence[Tensor], src: int = 0) -> list[Tensor]:
+        return self.all_reduce_many([torch.where(self._is_rank[src], tensor, 0) for tensor in tensors], "sum")
+
+    def broadcast(self, value: T, src: int = 0) -> T:
+        # Unpickled, an XLA tensor would land on the device that has the sender's index.
+        return self._host.broadcast(to_host(value) if self.rank == src else value, src)
+
+    def gather_objects(self, value: T) -> list[T]:
+        return self._host.gather_objects(to_host(value))
+
+    def _barrier(self) -> None:
+        self._host.barrier()
+
+    def _all_reduce(self, tensor: Tensor, op: str) -> None:
+        if self._joins_graph(tensor):
+            tensor.copy_(self.all_reduce_many([tensor], op)[0])
+        else:
+            self._on_host(tensor, lambda staged: self._host.reduce_(staged, op))
+
+    def _all_gather(self, tensor: Tensor) -> Tensor:
+        if self._joins_graph(tensor):
+            own_row = torch.where(self._is_rank.view(-1, *[1] * tensor.dim()), tensor.unsqueeze(0), 0)
+            return self.all_reduce_many([own_row], "sum")[0]
+        stacked: Tensor = self._host.all_gather(self._fetch([tensor])[0])
+        return stacked.to(tensor.device)
+
+    def _broadcast(self, tensor: Tensor, src: int) -> None:
+        if self._joins_graph(tensor):
+            tensor.copy_(self.broadcast_many([tensor], src)[0])
+        else:
+            self._on_host(tensor, lambda staged: self._host.broadcast_(staged, src))
+
+    def _joins_graph(self, tensor: Tensor) -> bool:
+        return self._in_step and tensor.is_xla and tensor.is_floating_point() and self._graph_reduce is not None
+
+    def _on_host(self, tensor: Tensor, change: Callable[[Tensor], None]) -> None:
+        (staged,) = self._fetch([tensor])
+        change(staged)
+        if tensor.is_xla:
+            tensor.copy_(staged)
+
+    @staticmethod
+    def _fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not any(tensor.is_xla for tensor in tensors):
+            return list(tensors)
+        import torch_xla
+
+        torch_xla.sync()  # else each copy would compute what is pending, and forget it
+        return [tensor.detach().cpu() for tensor in tensors]
+
+
+def reduce_over_tpus(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
+    import torch_xla.core.xla_model as xm
+
+    results: list[Tensor] = xm.all_reduce(_XLA_OPERATIONS[op], [tensor.detach().clone() for tensor in tensors])
+    return results
+
+
+class ReduceOverThreads:
+    """XLA's all-reduce among the CPU devices of one process, where the one that ``xm.all_reduce`` emits never meets."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._groups = [list(range(size))]
+        # These all-reduces share one channel, so each is made to wait for the last: all devices keep one order.
+        self._token = torch.zeros(2, device="cpu").to(device)
+
+    def __call__(self, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
+        import torch_xla
+
+        def reduce(flat: Tensor) -> Tensor:
+            chained = torch.cat([flat, self._token.to(flat.dtype)])
+            result: Tensor = torch_xla._XLAC._xla_spmd_all_reduce(_XLA_OPERATIONS[op], chained, 1.0, self._groups)
+            self._token = result[-2:].to(torch.float32, copy=True)
+            return result[:-2]
+
+        return as_one_tensor(reduce, tensors)
+
+
+def as_one_tensor(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Apply ``function`` to the concatenation of each dtype's tensors, and take its result apart again."""
+    results: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        members = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype is dtype}
+        flat = function(torch.cat([tensor.detach().reshape(-1) for tensor in members.values()]))
+        parts = flat.split([tensor.numel() for tensor in members.values()])
+        results |= {index: part.view(tensors[index].shape).clone() for index, part in zip(members, parts, strict=True)}
+    return [results[index] for index in range(len(tensors))]
+
+
+def to_host(value: T) -> T:
+    """``value`` with its XLA tensors copied to the CPU."""
+    moved: T = map_tensors(lambda tensor: tensor.detach().cpu() if tensor.is_xla else tensor, value)
+    return moved

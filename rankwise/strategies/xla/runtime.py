@@ -1,0 +1,78 @@
+"""Opening torch-xla's runtime, which a process can do once, for one set of devices."""
+
+import os
+import threading
+
+import torch
+
+from rankwise.accelerators.xla import TPU
+from rankwise.clusters.base import Topology
+from rankwise.errors import ConfigurationError
+from rankwise.plan import Plan
+
+_opening = threading.Lock()
+_opened_by: set[int] = set()
+
+
+def accelerator_of(plan: Plan) -> TPU:
+    accelerator = plan.parts.accelerator
+    assert isinstance(accelerator, TPU)
+    return accelerator
+
+
+def open_device(plan: Plan, topology: Topology, *, ranks_per_process: int) -> None:
+    """Make this rank's device the calling thread's default."""
+    accelerator, index = accelerator_of(plan), plan.devices[topology.local_rank]
+    with _opening:
+        os.environ.setdefault("PJRT_DEVICE", accelerator.platform)
+        import torch_xla
+
+        if os.getpid() not in _opened_by:
+            _open_runtime(plan, topology, ranks_per_process)
+            _opened_by.add(os.getpid())
+        device = accelerator.device(index)
+        torch_xla._XLAC._xla_set_default_device(str(device))
+        torch_xla.manual_seed(torch.initial_seed() % 2**63, str(device))  # torch.manual_seed does not reach XLA
+
+
+def _open_runtime(plan: Plan, topology: Topology, ranks_per_process: int) -> None:
+    import torch_xla
+
+    chips = accelerator_of(plan).chips
+    if torch_xla._XLAC._xla_runtime_is_initialized():
+        if plan.launcher != "in_process":
+            raise ConfigurationError(
+                f"strategy={plan.strategy!r} cannot give each rank its device, because the program has already used "
+                "XLA. Keep tensors on the CPU until training starts, also at the top level of the script."
+            )
+    elif chips:
+        _open_tpus(topology, plan.devices[topology.local_rank] // chips[0], ranks_per_process)
+    else:
+        _open_cpus(topology, ranks_per_process)
+
+
+def _open_tpus(topology: Topology, chip: int, ranks_per_process: int) -> None:
+    import torch_xla.runtime as xr
+    from torch_xla._internal import pjrt
+
+    if topology.world_size == 1:
+        os.environ.setdefault("TPU_VISIBLE_CHIPS", str(chip))
+        pjrt.initialize_singleprocess()
+        return
+    pjrt.initialize_multiprocess(chip, topology.local_size // ranks_per_process)
+    if xr.global_device_count() != topology.world_size:
+        raise ConfigurationError(
+            f"The plan has {topology.world_size} ranks, but this TPU slice has {xr.global_device_count()} devices. "
+            "Pass num_nodes= for its hosts, and on each set MASTER_ADDR, MASTER_PORT and NODE_RANK."
+        )
+
+
+def _open_cpus(topology: Topology, ranks_per_process: int) -> None:
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+
+    # Also where each rank has a process to itself: it then uses one of them, and XLA's ordinal is its local rank.
+    os.environ["CPU_NUM_DEVICES"] = str(topology.local_size)
+    # A device that waits in a collective holds a thread of this pool, which by default has one a core.
+    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(max(16, 4 * ranks_per_process)))
+    xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices() if ranks_per_process > 1 else [])

@@ -1,0 +1,12 @@
+"""The XLA environment is the only one with the oldest supported torch, so the basic strategies run here too."""
+
+import pytest
+
+from rankwise.testing import check_strategy
+
+pytestmark = pytest.mark.xla
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_gives_the_result_of_one_process(name):
+    assert not check_strategy(name, devices=2, accelerator="cpu", timeout=60).failures

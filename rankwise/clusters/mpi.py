@@ -17,6 +17,7 @@ from rankwise.clusters.variables import (
     optional_int,
     require_below,
     require_flags_match,
+    require_within,
     required_int,
 )
 from rankwise.errors import ConfigurationError
@@ -93,11 +94,7 @@ def _processes(env: Mapping[str, str], names: _Dialect, request: Request) -> Top
     size, local_size = (required_int(env, name, because=because, minimum=1) for name in (names.size, names.local_size))
     require_below(names.rank, rank, names.size, size)
     require_below(names.local_rank, local_rank, names.local_size, local_size)
-    if local_size > size:
-        raise ConfigurationError(
-            f"{names.local_size}={local_size} contradicts {names.size}={size}: a node cannot hold more than all. "
-            "Leave these variables as mpirun sets them."
-        )
+    require_within(names.local_size, local_size, names.size, size)
     # No launcher numbers the nodes. That follows only from equal blocks of ranks, or else from the user.
     node, offset = divmod(rank - local_rank, local_size)
     nodes, leftover = divmod(size, local_size)

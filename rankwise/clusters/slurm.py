@@ -160,7 +160,8 @@ def _check_flags(env: Mapping[str, str], request: Request, counts: list[int]) ->
 
 def _port(env: Mapping[str, str]) -> int:
     # Array tasks have job ids of their own. The stride keeps a job's steps clear of the next jobs'.
-    return derived_port(int(env["SLURM_JOB_ID"]) * 1009 + int(env["SLURM_STEP_ID"]))
+    job, step = (optional_int(env, name, maximum=_MAX_ID) or 0 for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return derived_port(job * 1009 + step)
 
 
 def _gpus_are_bound(env: Mapping[str, str], tasks: int) -> bool:

@@ -5,7 +5,14 @@ from pathlib import PurePath
 
 from rankwise.clusters.base import Cluster, Layout, Request, Topology
 from rankwise.clusters.slurm import job_fields
-from rankwise.clusters.variables import master_port, optional_int, require_below, require_flags_match, required_int
+from rankwise.clusters.variables import (
+    master_port,
+    optional_int,
+    require_below,
+    require_flags_match,
+    require_within,
+    required_int,
+)
 from rankwise.errors import ConfigurationError
 
 
@@ -32,14 +39,17 @@ class TorchElastic(Cluster):
         )
         require_below("RANK", rank, "WORLD_SIZE", world_size)
         require_below("LOCAL_RANK", local_rank, "LOCAL_WORLD_SIZE", local_size)
+        require_within("LOCAL_WORLD_SIZE", local_size, "WORLD_SIZE", world_size)
         node_rank = optional_int(env, "GROUP_RANK")
+        num_nodes = optional_int(env, "GROUP_WORLD_SIZE", minimum=1) or -(-world_size // local_size)
+        require_below("GROUP_RANK", node_rank or 0, "GROUP_WORLD_SIZE", num_nodes)
         topology = Topology(
             rank=rank,
             world_size=world_size,
             local_rank=local_rank,
             local_size=local_size,
             node_rank=rank // local_size if node_rank is None else node_rank,
-            num_nodes=optional_int(env, "GROUP_WORLD_SIZE", minimum=1) or -(-world_size // local_size),
+            num_nodes=num_nodes,
         )
         require_flags_match(request, topology, launcher="torchrun", per_node="--nproc-per-node", nodes="--nnodes")
         address, port = env.get("MASTER_ADDR"), master_port(env)

@@ -46,6 +46,14 @@ def require_below(name: str, value: int, limit_name: str, limit: int) -> None:
         )
 
 
+def require_within(name: str, size: int, whole_name: str, whole: int) -> None:
+    if size > whole:
+        raise ConfigurationError(
+            f"{name}={size} contradicts {whole_name}={whole}: a node cannot hold more ranks than the job. "
+            "Correct one of them."
+        )
+
+
 def require_flags_match(request: Request, topology: Topology, *, launcher: str, per_node: str, nodes: str) -> None:
     """Refuse flags that contradict ranks which already run. ``per_node`` and ``nodes`` are the launcher's options."""
     if request.devices not in (None, topology.local_size):

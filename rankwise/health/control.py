@@ -8,6 +8,7 @@ import torch
 
 from rankwise.collectives.base import Collective
 from rankwise.health.activity import operation
+from rankwise.rank_zero import log
 
 
 class Flag(enum.IntFlag):
@@ -19,7 +20,6 @@ class Flag(enum.IntFlag):
     FINISH = enum.auto()
     """A Trainer's ``should_stop``, which unlike STOP can be taken back."""
     VALIDATE = enum.auto()
-    BUSY = enum.auto()
     VOTE = enum.auto()
 
 
@@ -62,7 +62,7 @@ class Control:
         if vote is not None:
             vote.outcome = bool(bits & _VOTE)
         if bits & _LASTING:
-            self.agreed |= bits & _LASTING
+            self._agree(Flag(bits & _LASTING))
         self._exchanged = True
         return Flag(bits & ~_VOTE)
 
@@ -79,6 +79,15 @@ class Control:
             self.exchange()
         self._vote = Vote(self, yes)
         return self._vote
+
+    def _agree(self, flags: Flag) -> None:
+        if flags & PREEMPTED and not self.agreed & PREEMPTED and self.collective.rank == 0:
+            # Said at once, because a plain loop that never reads should_stop would seem to ignore the signal.
+            log.info(
+                "%s was received. All ranks stop at the next step, or in a plain loop when it reads should_stop.",
+                "The requeue signal" if flags & Flag.REQUEUE else "SIGTERM",
+            )
+        self.agreed |= flags
 
 
 class Vote:

@@ -31,12 +31,9 @@ def stop_signals(options: Options) -> frozenset[signal.Signals]:
     return frozenset({signal.SIGTERM, options.requeue_signal or signal.SIGTERM})
 
 
-def signal_behind(flags: Flag, options: Options) -> signal.Signals:
-    return options.requeue_signal if flags & Flag.REQUEUE and options.requeue_signal else signal.SIGTERM
-
-
 def preempted(flags: Flag, options: Options) -> Preempted:
-    return Preempted(128 + signal_behind(flags, options))
+    requeued_by = options.requeue_signal if flags & Flag.REQUEUE else None
+    return Preempted(128 + int(requeued_by or signal.SIGTERM))
 
 
 @contextmanager
@@ -81,14 +78,20 @@ def preemptible(control: Control, plan: Plan) -> Iterator[None]:
         except SystemExit as leaving:
             if not control.agreed & PREEMPTED or (leaving.code and not isinstance(leaving, Preempted)):
                 raise
+        except Exception:
+            _keep_for_next_launch(control)  # the caller may go on, as the Tuner does
+            raise
         if control.agreed & PREEMPTED:
             _wind_up(control)
             raise preempted(control.agreed, plan.options)
     # A signal after the last step: the work is done, and the other ranks may have left already.
     if control.requested & Flag.TERMINATE:
         raise preempted(Flag.TERMINATE, plan.options)
-    if control.requested & Flag.REQUEUE:
-        _unheard.add(Flag.REQUEUE)  # for the next launch, if there is one
+    _keep_for_next_launch(control)
+
+
+def _keep_for_next_launch(control: Control) -> None:
+    _unheard.update(flag for flag in (Flag.TERMINATE, Flag.REQUEUE) if flag in control.requested)
 
 
 @contextmanager

@@ -1,14 +1,120 @@
-"""Signals and stopping."""
+"""What a Trainer does once the ranks have agreed on a signal. Replaces Lightning's own handlers."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from rankwise.checkpoints import wait_for_saves
+from rankwise.health.control import PREEMPTED, Flag
+from rankwise.health.preemption import preempted
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.restarts import Restarts
+from rankwise.lightning.internals.stopping import Stopping
+from rankwise.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    trainer._signal_connector.received_sigterm = False
+    patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+    restarts = Restarts(trainer, bridge, patches)
+    if trainer.state.fn == "fit":
+        _Fit(trainer, bridge, patches, restarts)
+    else:
+        for name in ("_predict_step" if trainer.predicting else "_evaluation_step", "run"):
+            patches.around(trainer._active_loop, name, partial(_leave_if_signalled, trainer, bridge))
+
+
+class _Fit:
+    """Saves at the next optimizer-step boundary, and leaves."""
+
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, restarts: Restarts) -> None:
+        self._trainer = trainer
+        self._bridge = bridge
+        self._control = bridge.core.control
+        self._restarts = restarts
+        self._stopping = Stopping(trainer, bridge, patches)
+        self._is_set_up = False
+        self._open_runs = 0
+        patches.around(trainer, "_run_stage", self._run_stage)
+        patches.around(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+        patches.around(trainer.fit_loop, "on_advance_end", self._after_epoch)
+        patches.around(trainer.fit_loop, "run", self._run)
+
+    def _after_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        stock(fetcher)
+        if self._must_leave:
+            loop = self._trainer.fit_loop.epoch_loop
+            # An epoch's last batch waits for the epoch's hooks: they read metrics that no checkpoint holds.
+            if not (loop._should_accumulate() or loop._is_training_done or self._stops_early):
+                self._save_and_leave()
+
+    def _after_epoch(self, stock: Callable[[], None]) -> None:
+        stock()
+        if self._must_leave and not (self._stops_early or self._has_reached_limit):
+            self._save_and_leave()
+
+    def _run_stage(self, stock: Callable[[], Any]) -> Any:
+        self._is_set_up = True
+        return stock()
+
+    def _run(self, stock: Callable[[], None]) -> None:
+        self._open_runs += 1
+        try:
+            stock()
+            if not self._is_tuning:
+                self._restarts.note_end()
+                self._stopping.agree()
+            if self._must_leave:
+                self._save_and_leave()
+        finally:
+            self._open_runs -= 1
+
+    @property
+    def _is_tuning(self) -> bool:
+        """The Tuner runs the loop from inside hooks, on weights that it then throws away."""
+        return not self._is_set_up or self._open_runs > 1
+
+    @property
+    def _must_leave(self) -> bool:
+        agreed = self._control.agreed
+        return bool(agreed and agreed & PREEMPTED and not self._is_tuning)
+
+    @property
+    def _stops_early(self) -> bool:
+        return bool(self._trainer.should_stop and self._trainer.fit_loop._can_stop_early)
+
+    @property
+    def _has_reached_limit(self) -> bool:
+        trainer = self._trainer
+        return bool(0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= trainer.current_epoch)
+
+    def _save_and_leave(self) -> NoReturn:
+        path = self._restarts.preemption_path()
+        self._trainer.save_checkpoint(path, weights_only=False)
+        wait_for_saves(self._bridge.core)
+        _leave(self._trainer, self._bridge, f"after step {self._trainer.global_step}, which is saved in {path}")
+
+
+def _leave_if_signalled(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Validate, test and predict have nothing to save. Filler batches give every rank equally many steps."""
+    result = stock(*args, **kwargs)
+    if bridge.core.control.exchange() & PREEMPTED:
+        _leave(trainer, bridge, f"trainer.{trainer.state.fn.value}()")
+    return result
+
+
+def _leave(trainer: Any, bridge: Bridge, where: str) -> NoReturn:
+    flags = bridge.core.control.agreed
+    for logger in trainer.loggers:
+        logger.save()
+        logger.finalize("finished")
+    rank_zero_info("Stopped %s.", where)
+    trainer._signal_connector.received_sigterm = bool(flags & Flag.TERMINATE)
+    bridge.teardown()  # all ranks are here, so engines can hand back whole weights, which after a fault they cannot
+    raise preempted(flags, bridge.plan.options)

@@ -1,0 +1,83 @@
+"""A requeued or restarted fit goes on from its own newest checkpoint, and no other job does."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rankwise.health import lineage
+from rankwise.health.ledger import Ledger
+from rankwise.lightning.internals.patches import Patches
+from rankwise.rank_zero import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from rankwise.lightning.bridge import Bridge
+
+
+class Restarts:
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+        self._trainer = trainer
+        self._bridge = bridge
+        self._layout = bridge.plan.layout
+        self._ledger: Ledger | None = None
+        self._has_looked = False
+        self._connector = trainer._checkpoint_connector
+        patches.around(self._connector, "_parse_ckpt_path", self._without_stray_hpc_checkpoints)
+        if trainer.state.fn == "fit" and lineage.can_restart(self._layout) and not trainer.fast_dev_run:
+            patches.around(self._connector, "resume_start", self._resume)
+            patches.around(trainer, "save_checkpoint", self._save)
+
+    def preemption_path(self) -> str:
+        """Collective. One file a run, which each later preemption replaces."""
+        token = secrets.token_hex(4) if self._ledger is None else self._ledger.entries.token
+        return self._bridge.broadcast(os.path.join(self._trainer.default_root_dir, f"preempted-{token}.ckpt"))
+
+    def note_end(self) -> None:
+        if self._ledger is not None and self._trainer.should_stop:
+            self._ledger.note_stop(self._trainer.global_step)
+
+    def _without_stray_hpc_checkpoints(
+        self, stock: Callable[..., Any], state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Under SLURM, Lightning resumes from any ``hpc_ckpt_N.ckpt`` in the folder, whichever job left it."""
+        with Patches() as patches:
+            if ckpt_path is None:
+                patches.set(self._connector, "_CheckpointConnector__max_ckpt_version_in_folder", lambda *_: None)
+            return stock(state_fn, ckpt_path, *args, **kwargs)
+
+    def _resume(self, stock: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        is_start, self._has_looked = not self._has_looked, True  # the Tuner's callbacks load again later
+        if is_start:
+            candidates, stopped_at = self._bridge.broadcast(self._open_ledger())
+            for path in candidates:
+                stock(path, *args, **kwargs)
+                checkpoint = self._connector._loaded_checkpoint
+                if self._bridge.broadcast(lineage.descends(self._layout, checkpoint.get("rankwise", {}).get("origin"))):
+                    instead = f", in place of ckpt_path={checkpoint_path}" if checkpoint_path else ""
+                    rank_zero_info("This job was restarted, and resumes from its own checkpoint %s%s.", path, instead)
+                    self._trainer.should_stop = stopped_at is not None and checkpoint["global_step"] == stopped_at
+                    return
+                self._connector._loaded_checkpoint = checkpoint = {}
+                rank_zero_warn(f"This job saved {path}, but another has replaced it since. It is not resumed from.")
+            if self._layout.requeues or self._layout.attempt:
+                rank_zero_info(
+                    "This job was restarted, but %s lists no checkpoint of this fit for this command line. "
+                    "It starts as it did the first time.",
+                    self._trainer.default_root_dir,
+                )
+        stock(checkpoint_path, *args, **kwargs)
+
+    def _open_ledger(self) -> tuple[list[str], int | None]:
+        if not self._bridge.is_global_zero:
+            return [], None
+        model = type(self._bridge.lightning_module).__qualname__
+        self._ledger = Ledger(self._trainer.default_root_dir, self._layout, model)
+        return self._ledger.existing(), self._ledger.entries.stopped_at
+
+    def _save(self, stock: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        stock(filepath, *args, **kwargs)
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        if self._ledger is not None and not weights_only:
+            self._ledger.note_checkpoint(filepath)

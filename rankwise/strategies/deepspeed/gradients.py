@@ -1,0 +1,199 @@
+"""The gradients of one step, from the first backward pass until the optimizer has used them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.collectives import Collective
+from rankwise.errors import ConfigurationError
+from rankwise.strategies.deepspeed.partitions import Partitions
+
+
+class Gradients:
+    """Adds to DeepSpeed's partitioned gradients what plain torch has.
+
+    A parameter that got no gradient has none, where DeepSpeed has zeros. ``parameter.grad`` can be read and changed
+    between backward and step. Changes and clipping are noted here, and applied when the step hands us each part:
+    DeepSpeed's buffers may be in several places, or on disk.
+    """
+
+    def __init__(self, partitions: Partitions, names: dict[Tensor, str], collective: Collective, stage: int) -> None:
+        self._partitions, self._names, self._collective, self._stage = partitions, names, collective, stage
+        self._engine, self._zero = partitions.engine, partitions.zero
+        self._index = {parameter: index for index, parameter in enumerate(partitions.parts)}
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._index]
+        readable = {kind: self._readable(kind) for kind in {type(parameter) for parameter in self._index}}
+        self._classes = [(parameter, type(parameter), readable[type(parameter)]) for parameter in self._index]
+        self._arrivals: list[Tensor] | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.pending = False
+        """A backward pass has run since the last step."""
+        self._finished = False
+        self._used: set[Tensor] = set()
+        self._carried: dict[Tensor, Tensor] = {}
+        """This rank's parts of what was finished before a further backward pass."""
+        self._whole: dict[Tensor, Tensor | None] = {}
+        self._edits: list[Callable[[list[Tensor]], Any]] = []
+
+    def close(self) -> None:
+        self.expose(False)
+        for hook in self._hooks:
+            hook.remove()
+
+    # Backward.
+
+    def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None], *, last: bool) -> None:
+        """``engine.backward``, around the caller's own way to differentiate."""
+        engine = self._engine
+        self.expose(False)
+        if self._finished:
+            loss = self._reopen(loss)
+        last = last and self._stage > 1  # stage 1 reduces once, in finish()
+        engine.set_gradient_accumulation_boundary(last)
+        self._zero.clear_backward_seen_flag()
+        engine._running_engine_backward = True
+        self._arrivals = arrivals = []
+        try:
+            engine._backward_prologue()
+            differentiate(loss if self._zero.loss_scale == 1 else loss.float() * self._zero.loss_scale)
+            if self._stage > 1:
+                self._check_ranks_agree(arrivals)
+            engine._backward_epilogue()
+        finally:
+            engine._running_engine_backward, self._arrivals = False, None
+        self._used.update(arrivals)
+        self.pending, self._finished = True, last
+        self.expose(True)
+
+    def _note(self, parameter: Tensor) -> None:
+        if self._arrivals is None:
+            raise ConfigurationError(
+                "loss.backward() was called directly, which DeepSpeed cannot follow. "
+                "Call strategy.backward(loss), or self.manual_backward(loss) in a LightningModule."
+            )
+        self._arrivals.append(parameter)
+
+    def _check_ranks_agree(self, arrivals: list[Tensor]) -> None:
+        """DeepSpeed adds up gradients by the order in which they arrive, whatever parameters they belong to."""
+        if self._collective.size == 1:
+            return
+        order = [0] * len(self._index)
+        for position, parameter in enumerate(arrivals, 1):
+            order[self._index[parameter]] = position
+        bounds = torch.tensor([order, [-position for position in order]], dtype=torch.int32, device="cpu")
+        self._collective.reduce_(bounds, "max")
+        latest, earliest = bounds.tolist()
+        differing = [(p, not low) for p, high, low in zip(self._index, latest, earliest, strict=True) if high != -low]
+        if differing:
+            names = [self._names[p] for p, missed in differing if missed] or [self._names[p] for p, _ in differing]
+            raise ConfigurationError(
+                f"The ranks differ in whether, or in what order, these parameters got a gradient: "
+                f"{', '.join(names[:10])}. ZeRO stage {self._stage} would mix their gradients up. Run the same layers "
+                "on every rank, or use strategy='deepspeed_stage_1' or 'ddp_find_unused_parameters_true'."
+            )
+
+    def finish(self) -> None:
+        if self._finished:
+            return
+        self.expose(False)
+        if self._stage == 1:
+            used = torch.tensor([p in self._used for p in self._index], dtype=torch.int32, device="cpu")
+            self._collective.reduce_(used, "max")
+            self._used = {parameter for parameter, flag in zip(self._index, used.tolist(), strict=True) if flag}
+            self.pending = self.pending or bool(self._used)
+            for parameter in self._used:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        if self.pending:
+            self._partitions.finish()
+            self._finished = True
+            self.expose(True)
+
+    def _reopen(self, loss: Tensor) -> Tensor:
+        """DeepSpeed cannot add to finished gradients in every mode, so keep those aside and let it start afresh."""
+        parameters = self._having()
+        carried = dict(zip(parameters, self._own_parts(parameters, copy=True), strict=True))
+        self._partitions.discard()
+        self.clear()
+        self._carried, self._used = carried, set(carried)
+        if self._zero.dynamic_loss_scale:
+            overflowed = any(not part.isfinite().all() for part in carried.values())
+            return loss * torch.inf if overflowed else loss  # so that DeepSpeed still skips this step
+        return loss
+
+    # Reading and changing.
+
+    def expose(self, exposed: bool) -> None:
+        for parameter, own_class, readable_class in self._classes:
+            parameter.__class__ = readable_class if exposed else own_class
+
+    def _readable(self, kind: type) -> type:
+        grad = property(self.read, self.write)
+        return type(kind.__name__, (kind,), {"grad": grad, "__slots__": ()})
+
+    def read(self, parameter: Tensor) -> Tensor | None:
+        """The whole gradient, averaged and unscaled. Changes to it count. The first read of each is collective."""
+        if parameter not in self._index:
+            return None
+        self.finish()
+        if parameter in self._used and parameter not in self._whole:
+            part = self._partitions.parts[parameter]
+            self._whole[parameter] = part.assemble(self._own_parts([parameter])[0].float(), self._collective)
+        return self._whole.get(parameter)
+
+    def write(self, parameter: Tensor, whole: Tensor | None) -> None:
+        if parameter in self._index:
+            self.finish()
+            self._whole[parameter] = whole
+
+    def clip_by_value(self, limit: float) -> None:
+        self._edit(lambda parts: [part.clamp_(-limit, limit) for part in parts])
+
+    def clip_by_norm(self, limit: float) -> None:
+        if not self.pending:
+            return
+        parts = [part for part in self._own_parts(self._having()) if part.numel()]
+        squares = torch.zeros(1, dtype=torch.float32, device=self._collective.device)
+        if parts:
+            norms = torch._foreach_norm(parts, 2, dtype=torch.float32)
+            squares += torch.stack([norm.to(squares.device) for norm in norms]).square().sum()
+        self._collective.reduce_(squares, "sum")
+        factor = (limit / (squares[0].sqrt() + 1e-6)).clamp(max=1.0)
+        self._edit(lambda parts: torch._foreach_mul_(parts, factor.to(parts[0].device)))
+
+    def _edit(self, edit: Callable[[list[Tensor]], Any]) -> None:
+        self._edits.append(edit)
+        if whole := [gradient for gradient in self._whole.values() if gradient is not None]:
+            edit(whole)
+
+    def has(self, parameter: Tensor) -> bool:
+        return self._whole[parameter] is not None if parameter in self._whole else parameter in self._used
+
+    def _having(self) -> list[Tensor]:
+        return [parameter for parameter in self._index if self.has(parameter)]
+
+    def _own_parts(self, parameters: list[Tensor], *, copy: bool = False) -> list[Tensor]:
+        parts, scale = self._partitions.gradients(parameters), self._zero.loss_scale
+        if copy or scale != 1 or self._carried or self._whole or self._edits:
+            parts = [part.float() / scale for part in parts]
+            self.complete(parameters, parts)
+        return parts
+
+    def complete(self, parameters: list[Tensor], parts: list[Tensor]) -> None:
+        """Turn DeepSpeed's unscaled ``parts`` into the step's gradients, in place."""
+        if self._carried:
+            for parameter, part in zip(parameters, parts, strict=True):
+                if parameter in self._carried:
+                    part.add_(self._carried[parameter])
+        for edit in self._edits if parts else ():
+            edit(parts)
+        if self._whole:
+            for parameter, part in zip(parameters, parts, strict=True):
+                if (whole := self._whole.get(parameter)) is not None:
+                    part.copy_(self._partitions.parts[parameter].of_whole(whole))

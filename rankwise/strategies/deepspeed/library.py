@@ -1,0 +1,95 @@
+"""Importing DeepSpeed, and fitting its process-wide state to a job that rankwise started."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwise.errors import ConfigurationError
+from rankwise.strategies.deepspeed.config_file import Config
+from rankwise.strategies.deepspeed.settings import unknown
+
+
+def load(accelerator: str) -> Any:
+    """The ``deepspeed`` module, which settles on one kind of device when it is first imported."""
+    with _environment({"DS_ACCELERATOR": accelerator}):
+        import deepspeed
+
+    found = deepspeed.get_accelerator().device_name()
+    if found != accelerator:
+        raise ConfigurationError(
+            f"accelerator={accelerator!r}, but DeepSpeed was imported earlier and chose {found!r} for this process. "
+            f"Set DS_ACCELERATOR={accelerator} before Python starts."
+        )
+    return deepspeed
+
+
+def validate(config: Config, source: str, accelerator: str) -> None:
+    """Run DeepSpeed's own parser, and say what it found in the user's terms."""
+    deepspeed = load(accelerator)
+    try:
+        deepspeed.runtime.config.DeepSpeedConfig(config)
+    except Exception as error:
+        if not hasattr(error, "errors"):  # not pydantic's
+            raise ConfigurationError(f"{source} is refused by DeepSpeed: {error}. Correct it.") from None
+        problem = error.errors()[0]
+        key = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "extra_forbidden" and (known := _fields_of(getattr(error, "title", ""), key)):
+            raise unknown(source, key, known) from None
+        where = f"{key}={problem['input']!r}" if key else "a value that DeepSpeed refuses"
+        raise ConfigurationError(f"{source} has {where}: {problem['msg']}. Correct it.") from None
+
+
+def _fields_of(title: str, key: str) -> list[str]:
+    from deepspeed.runtime.config_utils import DeepSpeedConfigModel
+
+    models = [model for model in DeepSpeedConfigModel.__subclasses__() if model.__name__ == title and "." not in key]
+    return [field.alias or name for model in models for name, field in model.model_fields.items()]
+
+
+@contextmanager
+def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterator[Any]:
+    """The ``deepspeed`` module, set to use this rank's device and torch's default process group."""
+    deepspeed = load(device.type)
+    deepspeed.utils.logging.logger.setLevel(logging_level)
+    deepspeed.utils.logging.logger.addFilter(_is_not_about_the_stand_in)
+    # DeepSpeed's own calls, about which a user can do nothing.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
+    # Otherwise the first distributed call compiles this for minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # Its own copy of the group would have the default timeout, and would outlive a job of one rank.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    # DeepSpeed takes LOCAL_RANK for the device's index, which is wrong with devices=[2, 3] or one GPU a task.
+    index = str(device.index or 0) if device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
+    variables = {"LOCAL_RANK": index, "OMPI_COMM_WORLD_LOCAL_RANK": None, "WORLD_SIZE": str(dist.get_world_size())}
+    with _environment(variables):
+        yield deepspeed
+
+
+def _is_not_about_the_stand_in(record: logging.LogRecord) -> bool:
+    return "ZeRO with an untested optimizer" not in str(record.msg)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)

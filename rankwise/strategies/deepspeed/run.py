@@ -1,0 +1,155 @@
+"""One life of a ZeRO engine: from taking over a model until handing it back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.checkpoints.state import TrainingState, place_moments
+from rankwise.collectives import Collective
+from rankwise.errors import ConfigurationError
+from rankwise.precision import Precision
+from rankwise.strategies.deepspeed import mixed, traces
+from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
+from rankwise.strategies.deepspeed.config_file import Config
+from rankwise.strategies.deepspeed.filling import engine_config
+from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
+from rankwise.strategies.deepspeed.settings import Settings
+from rankwise.strategies.deepspeed.state import ZeroState
+from rankwise.strategies.deepspeed.stepping import StandIn
+from rankwise.strategies.deepspeed.weights import Weights
+from rankwise.strategies.engine import parameters_of
+from rankwise.strategies.redirect import call_as_forward
+
+
+class ZeroRun:
+    """Stages 1 to 3. Without an optimizer, which only stage 3 is started with, it serves evaluation."""
+
+    def __init__(
+        self,
+        deepspeed: Any,
+        module: nn.Module,
+        optimizer: Optimizer | None,
+        *,
+        settings: Settings,
+        sizes: Config,
+        precision: Precision,
+        collective: Collective,
+    ) -> None:
+        self._module, self._precision, self._collective, self._stage = module, precision, collective, settings.stage
+        names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+        trained = [] if optimizer is None else _trained_parameters(optimizer, names)
+        narrowed = None if settings.get("torch_autocast.enabled") else precision.autocast
+        dtype = narrowed or _common_dtype(trained or list(names), names, strict=bool(trained))
+        elements = sum(whole_shape(parameter).numel() + collective.size for parameter in names)
+        self.config = engine_config(settings, dtype, elements=elements) | sizes
+        if not precision.scale_loss:
+            self.config["fp16"]["loss_scale"] = settings.get("fp16.loss_scale") or 1
+
+        self._weights = Weights(module, collective)
+        sharder = make_sharder(deepspeed, self.config) if self._stage == 3 else None
+        self._weights.take_in(narrowed, sharder)
+        if sharder is not None and sharder.mem_efficient_linear:
+            sharder._enable_mem_efficient_linear()
+        self.stand_in = StandIn(optimizer, trained, collective) if optimizer is not None else None
+        self.engine = deepspeed.initialize(
+            model=module, optimizer=self.stand_in, config=self.config, dist_init_required=False
+        )[0]
+        self._hooks = mixed.widen_norms(module) if narrowed else []
+
+        partitions = self.gradients = None
+        if self.stand_in is not None:
+            partitions = (ParameterPartitions if self._stage == 3 else FlatPartitions)(self.engine, collective)
+            self.gradients = Gradients(partitions, names, collective, self._stage)
+            self.stand_in.follow(partitions, self.gradients)
+        self._weights.follow(self.engine, partitions)
+        self.state = ZeroState(module, self._weights, self.stand_in, self.gradients)
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed's work around a forward pass is in hooks on the module. The engine's own would end autocast."""
+        module = self._module
+        with self._precision.computing(self._collective.device):
+            if function is module:
+                return module(*args, **kwargs)
+            # In a tuple, because stage 3 fails on a result that is a number, a string or an array.
+            return call_as_forward(module, module, lambda: (function(*args, **kwargs),))[0]
+
+    def has_new_parameters(self) -> bool:
+        """Whether fine-tuning has unfrozen, or added to the optimizer, something that DeepSpeed does not hold."""
+        stand_in = self.stand_in
+        return stand_in is not None and any(
+            parameter.requires_grad and not stand_in.holds(parameter) for parameter in parameters_of(stand_in.optimizer)
+        )
+
+    def step(self, options: dict[str, Any]) -> None:
+        assert self.gradients is not None and self.stand_in is not None
+        if self.gradients.pending:
+            self.gradients.expose(False)
+            self._weights.adopt_edits()
+            self.stand_in.step_options = options
+            self.engine.step()
+        self.gradients.clear()
+
+    def end(self, *, communicate: bool, gather_moments: bool) -> TrainingState:
+        """Leave an ordinary module, and return the state that can still be saved."""
+        module, stand_in = self._module, self.stand_in
+        if self.gradients is not None:
+            self.gradients.close()
+        values = {}
+        if communicate:  # before destroy(), after which DeepSpeed's copies can no longer be read
+            if self._stage == 3:
+                self.engine.optimizer.empty_partition_cache()
+            # A model that needs stage 3 does not fit on the device.
+            values = self._weights.collect(torch.device("cpu") if self._stage == 3 else self._collective.device)
+        if stand_in is not None:
+            stand_in.let_go(keep_moments=communicate)
+        self.state.close()
+        for hook in self._hooks:
+            hook.remove()
+        self.engine.destroy()
+        traces.clean_module(module)
+        self._weights.hand_back(values)
+        if communicate and self._stage == 3:
+            module.cpu()
+        if stand_in is None:
+            return TrainingState(module)
+        if communicate and not gather_moments:
+            return ZeroState(module, None, stand_in, None)
+        for group in stand_in.optimizer.param_groups if communicate else ():
+            for parameter in filter(stand_in.holds, group["params"]):
+                if moments := stand_in.read_moments(parameter):
+                    like = torch.empty(0, dtype=torch.float32, device="cpu")
+                    stand_in.optimizer.state[parameter] = place_moments(moments, like, group)
+        return TrainingState(module, [stand_in.optimizer])
+
+
+def _trained_parameters(optimizer: Optimizer, names: dict[Tensor, str]) -> list[Tensor]:
+    given = {parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
+    if strangers := [tuple(parameter.shape) for parameter in given if parameter not in names]:
+        raise ConfigurationError(
+            f"The optimizer holds tensors of shapes {strangers[:5]} that are not parameters of the model, and "
+            "DeepSpeed shards only those. Make each an nn.Parameter of the model."
+        )
+    if not given:
+        raise ConfigurationError(
+            "No parameter in the optimizer requires a gradient, so DeepSpeed has nothing to train. Unfreeze one."
+        )
+    return [parameter for parameter in names if parameter in given]
+
+
+def _common_dtype(parameters: list[Tensor], names: dict[Tensor, str], *, strict: bool) -> torch.dtype:
+    examples = {parameter.dtype: names[parameter] for parameter in reversed(parameters)}
+    if len(examples) == 1 and examples.keys() <= {torch.float32, torch.float16, torch.bfloat16}:
+        return next(iter(examples))
+    if not strict:
+        return torch.float32
+    found = ", ".join(f"{name} is {dtype}" for dtype, name in examples.items())
+    raise ConfigurationError(
+        f"DeepSpeed trains weights of one dtype, of 32 bits at most, but {found}. "
+        "Call model.float(), or choose a precision such as 'bf16-mixed'."
+    )

@@ -1,0 +1,67 @@
+"""ZeRO's state, in the layout of one plain process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rankwise.checkpoints.state import Moments, PartitionedState
+from rankwise.strategies.deepspeed.building import whole_shape
+from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.stepping import StandIn
+from rankwise.strategies.deepspeed.weights import Weights
+
+
+class ZeroState(PartitionedState):
+    """Whichever of ``weights``, ``stand_in`` and ``gradients`` is None is not partitioned."""
+
+    def __init__(
+        self, module: nn.Module, weights: Weights | None, stand_in: StandIn | None, gradients: Gradients | None
+    ) -> None:
+        super().__init__(module, [] if stand_in is None else [stand_in.optimizer])
+        self._weights, self._stand_in, self._gradients = weights, stand_in, gradients
+        self._hooks = []
+        for optimizer in self.optimizers:  # its own methods would otherwise silently save and load nothing
+            self._hooks.append(optimizer.register_state_dict_post_hook(lambda own, _: self.optimizer_state(own)))
+            self._hooks.append(optimizer.register_load_state_dict_pre_hook(self._load_in_shards))
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _load_in_shards(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        self.load_optimizer_state(self.optimizers[0], saved)
+        return saved | {"state": {}}
+
+    def shape(self, parameter: Tensor) -> torch.Size:
+        return whole_shape(parameter)
+
+    def read_weight(self, parameter: Tensor) -> Tensor:
+        return super().read_weight(parameter) if self._weights is None else self._weights.read(parameter)
+
+    def write_weight(self, parameter: Tensor, value: Tensor) -> None:
+        if self._weights is None:
+            super().write_weight(parameter, value)
+        else:
+            self._weights.write(parameter, value)
+
+    def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
+        if self._stand_in is not None and self._stand_in.holds(parameter):
+            return self._stand_in.read_moments(parameter)
+        return super().read_moments(optimizer, parameter)
+
+    def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
+        if self._stand_in is not None and self._stand_in.holds(parameter):
+            self._stand_in.write_moments(parameter, moments)
+        else:  # frozen for now: whole, and not rounded to the dtype that it computes in
+            optimizer.state[parameter] = dict(moments)
+
+    def read_gradient(self, parameter: Tensor) -> Tensor | None:
+        return None if self._gradients is None else self._gradients.read(parameter)
+
+    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+        if self._gradients is not None:
+            self._gradients.write(parameter, value)

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from rankwise.data import positions, randomness
+from rankwise.data.choice import choose_reader
+from rankwise.data.fillers import metrics_untouched
+from rankwise.data.inspection import epoch_takers, is_map_style, length_of
+from rankwise.data.reader import Position, Purpose, Reader
+from rankwise.errors import ConfigurationError
+from rankwise.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
     from rankwise.strategies.engine import Engine
@@ -15,39 +23,181 @@ class Feed:
     def __init__(self, strategy: Engine) -> None:
         self._strategy = strategy
         self.is_filler = False
+        self.after_fit: dict[str, Any] | None = None
+        """The checkpoint entry for where the Trainer's latest fit stopped."""
+        self._warned: set[str] = set()
+        self._tracks: list[_Track] = []
+        self._unclaimed: list[list[Position]] = []
+        self._random_at_batch: Any = None
+        self._evaluation_was_warm = False
 
-    def split(self, loader: Any, *, train: bool) -> Any:
-        """This rank's part of ``loader``."""
-        index, count = self._strategy.data_replica
-        if count == 1 or not isinstance(loader, DataLoader) or not self._strategy.plan.options.use_distributed_sampler:
-            return loader
-        sampler: Any = DistributedSampler(loader.dataset, count, index, shuffle=False)
-        return DataLoader(
-            loader.dataset,
-            getattr(loader.batch_sampler, "batch_size", None),
-            sampler=sampler,
-            collate_fn=loader.collate_fn,
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tracks": [], "is_filler": False}  # open passes do not travel
+
+    def warn_once(self, message: str, *, key: str | None = None) -> None:
+        if (key or message) not in self._warned:
+            self._warned.add(key or message)
+            rank_zero_warn(message, stacklevel=2)
+
+    @contextmanager
+    def evaluating(self, *, filler: bool) -> Iterator[None]:
+        """Around everything that is done with one evaluation batch."""
+        strategy = self._strategy
+        if not filler and strategy.data_replica[1] == strategy.world_size:
+            yield
+            return
+        before, self.is_filler = self.is_filler, filler
+        try:
+            # Ranks that divide one batch among them learn only on the way whether they got a row.
+            with metrics_untouched(lambda: filler or strategy.batch_share == 0):
+                yield
+        finally:
+            self.is_filler = before
+
+    # The plain loop.
 
     def shard(self, loader: Iterable[Any], *, train: bool) -> Iterable[Any]:
-        """The plain loop's loader: split, and on the device."""
-        return _Placed(self.split(loader, train=train), self._strategy)
+        """Collective the first time: the plain loop's loader, split and on the device."""
+        if isinstance(loader, Shard):
+            loader = loader.given
+        if not self._strategy.joined:
+            raise ConfigurationError(
+                "strategy.shard() was called outside a launch, where no ranks exist. "
+                "Put the loop in a function, and call rankwise.connect(...).launch(that_function)."
+            )
+        if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+            raise ConfigurationError(f"strategy.shard() got {loader!r}, which is not iterable. Pass a DataLoader.")
+        purpose = Purpose.TRAIN if train else Purpose.EVALUATE
+        known = (track for track in self._tracks if track.given() is loader and track.reader.purpose is purpose)
+        if (track := next(known, None)) is None:
+            self._tracks.append(track := _Track(choose_reader(self._strategy, loader, purpose), loader))
+            track.reader.agree_on_length()
+        shard = Shard(self, track, loader)
+        track.shards.add(shard)
+        return shard
+
+    def _pass(self, track: _Track, loader: Any) -> Iterator[Any]:
+        reader, strategy = track.reader, self._strategy
+        self._take_over_from_dropped(track)
+        if reader.purpose is Purpose.EVALUATE:
+            reader.was_warm |= self._evaluation_was_warm and reader.mark is None
+            track.start_epoch(loader)
+            for batch in reader:
+                with self.evaluating(filler=reader.mark is not None and reader.mark.filler):
+                    yield strategy.place(batch)
+                strategy.control.poll()
+            return
+        saved = self._claim(track)
+        if saved is not None:
+            track.epochs = saved[0]["epochs"] - (saved[0]["pass"] is not None)
+        track.start_epoch(loader)
+        if saved is not None:
+            reader.seek(saved)
+            if saved[0]["pass"] is not None and self._random_at_batch is not None:
+                # Whatever ran since load() ran before the saved batch in the unbroken run.
+                randomness.restore(self._random_at_batch, strategy.device)
+                self._random_at_batch = None
+        for batch in reader:
+            yield strategy.place(batch)
+
+    def _take_over_from_dropped(self, track: _Track) -> None:
+        """A loop that builds a new loader each epoch goes on counting, and leaves no trail of old ones."""
+        dropped = [other for other in self._tracks if other.is_dropped and other.reader.purpose is track.reader.purpose]
+        self._tracks = [other for other in self._tracks if other not in dropped]
+        if track.epochs == 0:
+            track.epochs = max((other.epochs for other in dropped if other.name == track.name), default=0)
+
+    def _claim(self, track: _Track) -> list[Position] | None:
+        """The saved position of the same loader: alike loaders are matched in the order in which they were sharded."""
+        waiting = [other for other in self._tracks if other.reader.purpose is Purpose.TRAIN and not other.has_claimed]
+        for other in waiting:
+            alike = [saved for saved in self._unclaimed if saved[0]["name"] == other.name]
+            if not alike and len(waiting) == len(self._unclaimed) == 1:
+                alike = self._unclaimed
+            if alike:
+                other.saved = alike[0]
+                self._unclaimed = [saved for saved in self._unclaimed if saved is not other.saved]
+            other.has_claimed = True
+        saved, track.saved = track.saved, None
+        return saved
 
     def state_dict(self) -> dict[str, Any]:
         """Collective: the position of the plain loop's training loaders, in a form that ``weights_only`` loads."""
-        return {}
+        training = [track for track in self._tracks if track.reader.purpose is Purpose.TRAIN]
+        begun = [track for track in training if track.saved is None and track.epochs and track.has_claimed]
+        warm = any(track.reader.is_warm for track in self._tracks if track not in training)
+        entry = positions.gather(self._strategy, [track.position() for track in begun])
+        entry["loaders"] += [track.saved for track in training if track.saved is not None] + self._unclaimed
+        return entry | {"evaluation_warm": warm or self._evaluation_was_warm}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a position saved under any world size."""
+        if not state:
+            return
+        self._unclaimed = list(state["loaders"])
+        self._evaluation_was_warm = state["evaluation_warm"]
+        for track in self._tracks:
+            track.saved, track.has_claimed = None, False
+        self._random_at_batch = positions.random_state(self._strategy, state)
+        if self._random_at_batch is not None:
+            randomness.restore(self._random_at_batch, self._strategy.device)
 
 
-class _Placed:
-    def __init__(self, loader: Any, strategy: Engine) -> None:
-        self._loader = loader
-        self._strategy = strategy
+def name_of(loader: Any) -> str:
+    """Enough to tell a run's loaders apart."""
+    data = getattr(loader, "dataset", loader)
+    return f"{type(data).__name__}[{length_of(data)}]" if is_map_style(loader) else type(data).__name__
+
+
+class _Track:
+    """What is remembered of one of the plain loop's loaders from one ``shard`` call to the next."""
+
+    def __init__(self, reader: Reader, loader: Any) -> None:
+        self.reader = reader
+        self.name = name_of(loader)
+        self.epochs = 0
+        """Passes begun."""
+        self.saved: list[Position] | None = None
+        self.has_claimed = False
+        self.shards: weakref.WeakSet[Shard] = weakref.WeakSet()
+        self._epochs_set = [getattr(sampler, "epoch", None) for sampler in epoch_takers(loader)]
+        try:
+            self.given: Any = weakref.ref(loader)
+            reader.hold_weakly(loader)
+        except TypeError:  # a list
+            self.given = lambda: loader
+
+    @property
+    def is_dropped(self) -> bool:
+        return not self.shards and (self.given() is None or not isinstance(self.given, weakref.ref))
+
+    def start_epoch(self, loader: Any) -> None:
+        samplers = epoch_takers(loader)
+        for sampler, as_we_left_it in zip(samplers, self._epochs_set + [None] * len(samplers), strict=False):
+            if getattr(sampler, "epoch", None) == as_we_left_it:  # else the loop has set it itself
+                sampler.set_epoch(self.epochs)
+        self._epochs_set = [getattr(sampler, "epoch", None) for sampler in samplers]
+        self.epochs += 1
+
+    def position(self) -> Position:
+        return self.reader.position(self.reader.point(self.reader.mark)) | {"name": self.name, "epochs": self.epochs}
+
+
+class Shard:
+    """What ``strategy.shard`` returns. Other attributes are the loader's."""
+
+    def __init__(self, feed: Feed, track: _Track, given: Any) -> None:
+        self._feed = feed
+        self._track = track
+        self.given = given
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("given", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.given, name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._track.reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._strategy.place(batch) for batch in self._loader)
+        yield from self._feed._pass(self._track, self.given)

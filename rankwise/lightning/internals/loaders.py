@@ -1,18 +1,174 @@
-"""Lightning's loops on our loaders."""
+"""Lightning's loops on our readers.
+
+The trainer's attributes hold split loaders that any rank may iterate alone. Only the loops iterate the readers.
+"""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rankwise.data.choice import choose_reader
+from rankwise.data.inspection import epoch_takers
+from rankwise.data.reader import Purpose, Reader
+from rankwise.health.workers import shield_workers
+from rankwise.lightning.internals import prediction
+from rankwise.lightning.internals.fetching import Driver, Fetch, current_fetch, release
 from rankwise.lightning.internals.patches import Patches
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
+_UNSPLIT = "_rankwise_unsplit"
+
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    pass
+    Loaders(trainer, bridge, patches)
+    prediction.install(trainer, bridge, patches)
 
 
 def process(bridge: Bridge, loader: Any) -> Any:
-    return bridge.core.feed.split(loader, train=bridge.lightning_module.trainer.training)
+    """``process_dataloader`` outside a Trainer call, where there is no loop to read for."""
+    return loader
+
+
+class Loaders:
+    """Splits the loaders that one Trainer call asks for."""
+
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+        self._trainer = trainer
+        self._bridge = bridge
+        self._patches = patches
+        self._purpose = Purpose.TRAIN
+        self._made: list[Reader] = []
+        self.before_first_pass: Callable[[Reader], None] = lambda reader: None
+        fit_loop = trainer.fit_loop
+        patches.set(bridge, "process_dataloader", self._process)
+        patches.around(fit_loop, "setup_data", self._set_up_training)
+        patches.around(fit_loop, "_load_combined_loader_states", self._before_first_iter)
+        for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            patches.around(loop, "setup_data", partial(self._set_up_evaluation, loop, Purpose.EVALUATE))
+            patches.around(loop, "reset", partial(self._reset_evaluation, loop))
+            patches.around(loop, "_evaluation_step", partial(self._evaluation_step, loop))
+        patches.around(
+            trainer.predict_loop, "setup_data", partial(self._set_up_evaluation, trainer.predict_loop, Purpose.PREDICT)
+        )
+        for loop in (
+            fit_loop,
+            fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+            trainer.predict_loop,
+        ):
+            patches.around(loop._data_source, "dataloader", self._request)
+            patches.callback(release, loop)
+        if bridge.world_size > 1:  # for predict it rebuilds loaders, and refuses many a batch sampler
+            patches.set(trainer._data_connector, "_prepare_dataloader", lambda loader, *args, **kwargs: loader)
+
+    def _request(self, stock: Callable[[], Any]) -> Any:
+        """Lightning writes the split loaders into a user's ``CombinedLoader``, so give it a copy."""
+        loaders = stock()
+        combined_type = self._bridge.namespace.module("utilities.combined_loader").CombinedLoader
+        return copy.copy(loaders) if isinstance(loaders, combined_type) else loaders
+
+    def _process(self, loader: Any) -> Any:
+        loader = getattr(loader, "__dict__", {}).get(_UNSPLIT, loader)  # users hand trainer.val_dataloaders back
+        core = self._bridge.core
+        # A state that stock Lightning saved fits only the loader's own sampler.
+        as_it_is = core.world_size == 1 and self._trainer.fit_loop._combined_loader_states_to_load
+        reader = (Reader if as_it_is else choose_reader)(core, loader, self._purpose)
+        self._made.append(reader)
+        self.before_first_pass(reader)
+        if reader.shown is not loader:
+            vars(reader.shown)[_UNSPLIT] = loader
+        shield_workers(reader.shown, self._bridge.plan.options)
+        return reader.shown
+
+    def _set_up(self, stock: Callable[[], None], purpose: Purpose) -> list[Reader]:
+        outer = self._purpose, self._made  # a val_dataloader hook may ask for estimated_stepping_batches
+        self._purpose, self._made = purpose, []
+        try:
+            stock()
+            return self._made
+        finally:
+            self._purpose, self._made = outer
+
+    def _drive(self, combined: Any, readers: list[Reader], stage: str) -> list[Any] | None:
+        """Returns the numbers of batches to run, where the ranks had to agree on them."""
+        Driver(combined, readers)
+        if self._bridge.world_size == 1:
+            return None
+        parse = self._bridge.namespace.module("trainer.connectors.data_connector")._parse_num_batches
+        sized_len = self._bridge.namespace.fabric("utilities.data").sized_len
+        for reader in readers:
+            reader.agree_on_length()
+        limit = getattr(self._trainer, f"limit_{stage}_batches")
+        lengths = [sized_len(reader) for reader in readers]
+        running = self._trainer.state.stage or self._bridge.namespace.module("trainer.states").RunningStage.TRAINING
+        return [parse(running, float("inf") if length is None else length, limit) for length in lengths]
+
+    # Training.
+
+    def _set_up_training(self, stock: Callable[[], None]) -> None:
+        self._set_up(stock, Purpose.TRAIN)
+        self._set_epoch(self._trainer.fit_loop._combined_loader)
+
+    def _before_first_iter(self, stock: Callable[[], None]) -> None:
+        """The one call that ``setup_data`` makes between combining the loaders and iterating them."""
+        combined = self._trainer.fit_loop._combined_loader
+        combined.limits = self._drive(combined, self._made, "train") or combined.limits
+        if self._trainer.current_epoch > 0:
+            self._set_epoch(combined)
+        for reader in self._made:
+            reader.reads_ahead = not hasattr(getattr(reader.loader, "sampler", reader.loader), "__len__")
+        stock()
+
+    def _set_epoch(self, combined: Any) -> None:
+        """For the samplers that Lightning does not reach: batch samplers, and nested ones."""
+        for loader in getattr(combined, "flattened", ()):
+            reached = (
+                getattr(loader, "sampler", None),
+                getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+            )
+            unsplit = getattr(loader, "__dict__", {}).get(_UNSPLIT, loader)
+            for sampler in epoch_takers(unsplit):
+                if not any(sampler is getattr(other, "users_sampler", other) for other in reached):
+                    sampler.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
+
+    # Evaluation.
+
+    def _set_up_evaluation(self, loop: Any, purpose: Purpose, stock: Callable[[], None]) -> None:
+        if not (readers := self._set_up(stock, purpose)):
+            return
+        stage = "predict" if purpose is Purpose.PREDICT else loop._stage.dataloader_prefix
+        if (limits := self._drive(loop._combined_loader, readers, stage)) is not None:
+            setattr(loop, "max_batches" if purpose is Purpose.PREDICT else "_max_batches", limits)
+        if purpose is Purpose.PREDICT:
+            self._set_epoch(loop._combined_loader)
+
+    def _reset_evaluation(self, loop: Any, stock: Callable[[], None]) -> None:
+        self._set_epoch(loop._combined_loader)
+        stock()
+
+    def _evaluation_step(self, loop: Any, stock: Callable[..., None], *args: Any) -> None:
+        feed = self._bridge.core.feed
+        if args[-1] is None:
+            fetch = current_fetch(loop)
+            with feed.evaluating(filler=fetch is not None and fetch.filler):
+                stock(*args)
+            return
+        # The step takes a dataloader_iter, and fetches for itself.
+        with ExitStack() as batch:
+
+            def on_fetch(fetch: Fetch) -> None:
+                batch.close()
+                batch.enter_context(feed.evaluating(filler=fetch.filler))
+
+            loop._combined_loader.driver.on_fetch = on_fetch
+            try:
+                stock(*args)
+            finally:
+                loop._combined_loader.driver.on_fetch = None

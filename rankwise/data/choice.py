@@ -1,0 +1,94 @@
+"""How a loader is to be read, agreed among the ranks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.utils.data import DataLoader, SequentialSampler
+
+from rankwise.data.indexed import IndexedReader, follows_its_sampler
+from rankwise.data.inspection import Source, is_map_style, is_split_already, length_of
+from rankwise.data.reader import Purpose, Reader
+from rankwise.data.streams import StreamReader
+from rankwise.errors import ConfigurationError
+from rankwise.rank_zero import rank_zero_info
+
+if TYPE_CHECKING:
+    from rankwise.strategies.engine import Engine
+
+
+class _Facts(NamedTuple):
+    indexed: bool
+    split_already: bool
+    rows: int | None = None
+    batch_size: int | None = None
+    drop_last: bool = False
+    read_ahead: int | None = None
+    """Where the order is shared piece by piece, which ranks must then ask for at the same steps."""
+
+
+def choose_reader(strategy: Engine, loader: Any, purpose: Purpose) -> Reader:
+    """Collective."""
+    options = strategy.plan.options
+    if not is_map_style(loader):
+        splits = options.shard_streams and options.use_distributed_sampler and not is_split_already(loader)
+        return (StreamReader if splits else Reader)(strategy, loader, purpose)
+    if strategy.world_size == 1 and purpose is not Purpose.TRAIN:
+        return Reader(strategy, loader, purpose)
+    facts = strategy.gather_objects(_facts_of(loader, probe=strategy.world_size > 1))
+    split_already = any(fact.split_already for fact in facts)
+    if not all(fact.indexed for fact in facts):
+        if options.use_distributed_sampler and not split_already:
+            strategy.feed.warn_once(
+                f"{type(loader).__name__}.__iter__ does not take its batches from the loader's batch sampler, so it "
+                "cannot be split over the ranks. Split it yourself, and pass use_distributed_sampler=False to say so."
+            )
+        return Reader(strategy, loader, purpose)
+    same_rows = len({fact.rows for fact in facts}) == 1
+    shared = not split_already and same_rows and (options.use_distributed_sampler or strategy.world_size == 1)
+    if shared:
+        _check_alike(facts)
+        _warn_if_unshuffled(strategy, loader, purpose)
+    elif options.use_distributed_sampler and not split_already:
+        rank_zero_info("The ranks' %s differ in length, so each reads all of its own.", type(loader.dataset).__name__)
+    reader = IndexedReader(strategy, loader, purpose, shared=shared)
+    reader.common_rows = shared or (split_already and same_rows)
+    return reader
+
+
+def _facts_of(loader: DataLoader[Any], *, probe: bool) -> _Facts:
+    if probe and not follows_its_sampler(loader):
+        return _Facts(indexed=False, split_already=is_split_already(loader))
+    source = Source.of(loader)
+    return _Facts(
+        indexed=True,
+        split_already=is_split_already(loader),
+        rows=length_of(loader.dataset),
+        batch_size=source.size,
+        drop_last=source.drop_last,
+        read_ahead=None if hasattr(source.sampler, "__len__") else loader.num_workers * (loader.prefetch_factor or 0),
+    )
+
+
+def _check_alike(facts: list[_Facts]) -> None:
+    for field, name in (
+        ("batch_size", "batch_size"),
+        ("drop_last", "drop_last"),
+        ("read_ahead", "num_workers * prefetch_factor"),
+    ):
+        values = [getattr(fact, field) for fact in facts]
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise ConfigurationError(
+                    f"A loader has {name}={values[0]} on rank 0 and {value} on rank {rank}, so its rows cannot be dealt "
+                    "out evenly. Build it alike on all ranks, or split it yourself with use_distributed_sampler=False."
+                )
+
+
+def _warn_if_unshuffled(strategy: Engine, loader: DataLoader[Any], purpose: Purpose) -> None:
+    in_order = type(Source.of(loader).sampler) is SequentialSampler
+    if in_order and purpose is Purpose.TRAIN and strategy.world_size > 1:
+        strategy.feed.warn_once(
+            "The training loader has shuffle=False, and is read in order, as on one device. "
+            "Stock Lightning shuffles it on several devices: pass shuffle=True if you relied on that."
+        )

@@ -1,0 +1,91 @@
+"""Which rows of a global order go to which rank. Pure arithmetic."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Tail(enum.Enum):
+    """What happens to a last step that has fewer rows than the ranks' batches hold."""
+
+    PAD = enum.auto()
+    """Repeat the fewest rows that give all ranks equal batches."""
+    DROP = enum.auto()
+    EXACT = enum.auto()
+    """Equal batches, then the leftover rows one a rank. A rank without one gets a filler."""
+    WHOLE = enum.auto()
+    """The batches of one process, one a rank. A rank without one gets a filler."""
+    WHOLE_DROP = enum.auto()
+    """The same without the short batch."""
+
+
+class Hand(NamedTuple):
+    """One rank's units for one step."""
+
+    units: Sequence[Any]
+    used: int
+    """How many units of the global order the step uses up."""
+    filler: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deal:
+    """Rank ``index`` of ``count`` takes ``size`` consecutive units a step. A unit is a row, or a ready-made batch."""
+
+    index: int
+    count: int
+    size: int
+    tail: Tail
+
+    @property
+    def stride(self) -> int:
+        return self.size * self.count
+
+    def steps(self, units: int) -> int:
+        """How many batches each rank gets from an order of that many units."""
+        full, rest = divmod(units, self.stride)
+        if rest == 0 or self.tail is Tail.DROP:
+            return full
+        if self.tail is Tail.EXACT:
+            return full + (rest >= self.count) + (rest % self.count > 0)
+        return full + (self.tail is not Tail.WHOLE_DROP or rest >= self.size)
+
+    def hands(self, take: Callable[[int], Sequence[Any]]) -> Iterator[Hand]:
+        """Deal the order from which ``take(n)`` gives the next ``n`` units, or all that are left."""
+        while len(units := take(self.stride)) == self.stride:
+            yield Hand(self._own(units, self.size), self.stride)
+        yield from self.last_hands(units)
+
+    def last_hands(self, units: Sequence[Any]) -> Iterator[Hand]:
+        if not units or self.tail is Tail.DROP:
+            return
+        if self.tail is Tail.PAD:
+            each = -(-len(units) // self.count)
+            spare = sorted(units, key=_rows_in) if self.size == 1 else units
+            padding = [spare[place % len(spare)] for place in range(each * self.count - len(units))]
+            yield Hand(self._own([*units, *padding], each), len(units))
+        elif self.tail is Tail.EXACT:
+            each, leftover = divmod(len(units), self.count)
+            if each:
+                yield Hand(self._own(units, each), each * self.count)
+            if leftover:
+                yield self._own_or_filler(units[-leftover:], 1)
+        else:
+            kept = len(units) - (len(units) % self.size if self.tail is Tail.WHOLE_DROP else 0)
+            if kept:
+                yield self._own_or_filler(units[:kept], self.size)
+
+    def _own(self, units: Sequence[Any], each: int) -> Sequence[Any]:
+        # Consecutive, so that neighbours in the order stay in one batch and a gather restores the order.
+        return units[self.index * each : (self.index + 1) * each]
+
+    def _own_or_filler(self, units: Sequence[Any], each: int) -> Hand:
+        own = self._own(units, each)
+        return Hand(own or units[:each], len(units), filler=not own)
+
+
+def _rows_in(unit: Any) -> int:
+    return len(unit) if isinstance(unit, list) else 1

@@ -1,0 +1,101 @@
+"""Keeping ranks in step on loaders that each reads by itself, and that may end at different batches."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rankwise.containers import map_leaves
+
+if TYPE_CHECKING:
+    from rankwise.strategies.engine import Engine
+
+
+@dataclass(kw_only=True, eq=False)
+class Mark:
+    """Where a loader stands once a batch is used, however far it has read ahead by then."""
+
+    steps: int = 0
+    """Batches since the start of the pass."""
+    filler: bool = False
+    ended: bool = False
+    """The pass is over."""
+    place: Any = None
+    """The reader's own account of what is used up."""
+    indices: Any = None
+    """The batch's rows in a map-style dataset."""
+    used: dict[str, int] | None = None
+    """The rows that all ranks together have taken from a dealt stream."""
+    state: Any = None
+    """The ``state_dict`` of a stateful loader."""
+    following: tuple[Any, Mark] | None = field(default=None, repr=False)
+    """The random state in which the next batch was read, and that batch's mark."""
+
+
+Marked = Iterator[tuple[Any, Mark]]
+
+
+def until_first_ends(batches: Marked, strategy: Engine, on_uneven: Callable[[list[int]], None]) -> Marked:
+    """End on all ranks when one runs out. Reads a batch ahead, so that the news rides on the step's own exchange."""
+    upcoming = next(batches, None)
+    ended = strategy.control.vote(upcoming is None)
+    while not ended.result():
+        assert upcoming is not None
+        current, upcoming = upcoming, next(batches, None)
+        ended = strategy.control.vote(upcoming is None)
+        yield current
+    finished = strategy.gather_objects(upcoming is None)
+    if not all(finished):
+        on_uneven([rank for rank, done in enumerate(finished) if done])
+
+
+def until_last_ends(batches: Marked, strategy: Engine) -> Marked:
+    """Run to the end on every rank. One that is out of batches repeats its last as a filler."""
+    upcoming = next(batches, None)
+    stocked = strategy.gather_objects(upcoming is not None)
+    if not any(stocked):
+        return
+    spare = None if upcoming is None else upcoming[0]
+    if not all(stocked):
+        borrowed = strategy.broadcast(spare, stocked.index(True))
+        spare = borrowed if upcoming is None else spare
+    mark = Mark()
+    while True:
+        if upcoming is None:
+            mark = replace(mark, steps=mark.steps + 1, filler=True)
+        else:
+            (spare, mark), upcoming = upcoming, next(batches, None)
+        more = strategy.control.vote(upcoming is not None)
+        yield _own_containers(spare), mark
+        if not more.result():
+            return
+
+
+def _own_containers(batch: Any) -> Any:
+    """A step may pop from its batch, which has to serve again."""
+    return map_leaves(lambda leaf: leaf, batch, lambda leaf: isinstance(leaf, Tensor))
+
+
+def digest(batch: Any) -> int | None:
+    """A checksum of a batch's numbers and text, or None if it has none that can be read."""
+    parts: list[bytes | bytearray] = []
+
+    def note(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            parts.append(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
+        elif leaf.layout is torch.strided and leaf.numel() and not (leaf.is_nested or leaf.is_meta):
+            flat = leaf.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+            parts.append(data := bytearray(flat.nbytes))
+            torch.frombuffer(data, dtype=torch.uint8).copy_(flat.view(torch.uint8))
+        return leaf
+
+    def is_leaf(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor | str | bytes | int | float) or hasattr(leaf, "tobytes")
+
+    map_leaves(note, batch, is_leaf)
+    return zlib.crc32(b"".join(parts)) if parts else None

@@ -1,0 +1,37 @@
+"""The entry that a checkpoint holds for data: each rank's random state, and its position in each training loader."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rankwise.data import randomness
+from rankwise.data.reader import Position
+
+if TYPE_CHECKING:
+    from rankwise.strategies.engine import Engine
+
+
+def gather(strategy: Engine, loaders: list[Position], random: Any = None, **others: Any) -> dict[str, Any]:
+    """Collective. ``entry["ranks"][rank]`` holds "random" and ``others``, ``entry["loaders"][n][rank]`` a position."""
+    random = randomness.capture(strategy.device) if random is None else random
+    # A file holds a string once however often it is referred to, and seeded ranks often have the same state.
+    texts: dict[str, str] = {}
+
+    def share(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: item if key == "state" else share(item) for key, item in value.items()}
+        if type(value) is list:
+            return [share(item) for item in value]
+        return texts.setdefault(value, value) if type(value) is str else value
+
+    parts = share(strategy.gather_objects([{"random": randomness.encode(random), **others}, loaders]))
+    by_loader = zip(*(part[1] for part in parts), strict=False)
+    return {"ranks": [part[0] for part in parts], "loaders": [list(positions) for positions in by_loader]}
+
+
+def random_state(strategy: Engine, entry: dict[str, Any]) -> Any:
+    """This rank's random state to go on with. A new rank joins the others if they agree, else it keeps its own."""
+    states = [rank["random"] for rank in entry["ranks"]]
+    if strategy.rank < len(states):
+        return randomness.decode(states[strategy.rank])
+    return randomness.decode(states[0]) if len(states) > 1 and len(set(states)) == 1 else None

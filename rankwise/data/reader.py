@@ -1,0 +1,365 @@
+"""A loader as a loop reads it: in step with the other ranks, and able to say where it stands."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import chain, count, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from rankwise.data import lockstep, randomness
+from rankwise.data.dealing import Deal, Tail
+from rankwise.data.inspection import Memory, is_map_style, is_stateful, iterate, length_of, overlaid
+from rankwise.data.lockstep import Mark, Marked
+from rankwise.health.workers import shield_workers
+from rankwise.rank_zero import rank_zero_info
+
+if TYPE_CHECKING:
+    from rankwise.strategies.engine import Engine
+
+Position = dict[str, Any]
+
+
+class Purpose(enum.Enum):
+    TRAIN = enum.auto()
+    EVALUATE = enum.auto()
+    PREDICT = enum.auto()
+
+
+class Point(NamedTuple):
+    """A mark, and the random states of the batches that had been read ahead when it was reached."""
+
+    mark: Mark | None
+    ahead: tuple[Any, ...] = ()
+
+
+def deal_for(strategy: Engine, purpose: Purpose, size: int | None, drop_last: bool, *, split: bool = True) -> Deal:
+    index, parts = strategy.data_replica if split else (0, 1)
+    if purpose is Purpose.PREDICT:
+        tail = Tail.WHOLE
+    elif purpose is Purpose.TRAIN or not strategy.plan.options.exact_eval:
+        tail = Tail.DROP if drop_last else Tail.PAD
+    else:
+        tail = Tail.WHOLE_DROP if drop_last else Tail.EXACT
+    return Deal(index=index, count=parts, size=size or 1, tail=tail)
+
+
+class Reader:
+    """Any iterable, as it is. Subclasses split theirs.
+
+    Iterating a reader is collective.
+    """
+
+    kind = "stream"
+
+    def __init__(self, strategy: Engine, loader: Any, purpose: Purpose) -> None:
+        self._strategy = strategy
+        self._loader: Callable[[], Any] = lambda: loader
+        self.purpose = purpose
+        self.mark: Mark | None = None
+        """That of the latest batch, or None before the first pass."""
+        self.paused = False
+        """While true, a pass is empty and reads nothing."""
+        self.reads_ahead = False
+        """Whether a batch may be read before the previous one's step."""
+        self.was_warm = False
+        """Its persistent workers were running when the checkpoint was saved."""
+        self.digests: list[int | None] | None = None
+        """Of every batch to predict on, where the ranks' first were identical."""
+        self._memory = Memory(loader)
+        self._batch_size = getattr(loader, "batch_size", None)
+        self._lengths: list[int | None] | None = None
+        self._prepared: Callable[[], Marked] | None = None
+        self._compared = False
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    @property
+    def shown(self) -> Any:
+        """What users get to see: this rank's part, which it can iterate alone."""
+        return self.loader
+
+    def hold_weakly(self, loader: Any) -> None:
+        """Do not keep ``loader`` alive."""
+        if self.loader is loader:
+            self._loader = weakref.ref(loader)
+
+    @property
+    def is_warm(self) -> bool:
+        return bool(getattr(self.loader, "persistent_workers", False)) and (self.mark is not None or self.was_warm)
+
+    def agree_on_length(self) -> None:
+        """Collective."""
+        if self._strategy.world_size > 1:
+            self._lengths = self._strategy.gather_objects(length_of(self.loader))
+            if self.purpose is Purpose.TRAIN and None not in self._lengths and len(set(self._lengths)) > 1:
+                self._warn_uneven([rank for rank, length in enumerate(self._lengths) if length == len(self)])
+
+    def __len__(self) -> int:
+        if self._lengths is None:
+            return len(self.loader)
+        known = [length for length in self._lengths if length is not None]
+        if len(known) < len(self._lengths):
+            raise TypeError(f"This {type(self.loader).__name__} has no length.")
+        return min(known) if self.purpose is Purpose.TRAIN else max(known)
+
+    # Reading.
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.paused:
+            return iter(())
+        prepared, self._prepared = self._prepared, None
+        self.agree_on_length()
+        batches = self._open() if prepared is None else prepared()
+        return self._deliver(self._in_step(batches))
+
+    def _deliver(self, batches: Marked) -> Iterator[Any]:
+        for batch, self.mark in batches:
+            yield batch
+        self.mark = Mark(ended=True, state=self._loader_state())
+
+    def _in_step(self, batches: Marked) -> Marked:
+        if self._strategy.world_size == 1:
+            return batches
+        if self.purpose is Purpose.TRAIN:
+            self.reads_ahead = True
+            return lockstep.until_first_ends(self._compare(batches), self._strategy, self._warn_uneven)
+        return lockstep.until_last_ends(self._compare(batches), self._strategy)
+
+    def _open(self) -> Marked:
+        """Start a pass. Like ``iter(loader)``, it starts the workers but asks for no batch."""
+        origin = [self._memory.capture_all()] if self.purpose is Purpose.TRAIN else []
+        self.mark = first = Mark(place=origin, state=self.mark.state if self.mark else None)
+        iterator = self._start()
+
+        def batches() -> Iterator[Any]:
+            if origin:
+                origin.append(self._memory.capture_all())
+            yield from iterator
+
+        return self._marked(batches(), first)
+
+    def _start(self) -> Iterator[Any]:
+        return self._iterate({})
+
+    def _iterate(self, overlay: dict[str, Any], *, resumed: bool = False) -> Iterator[Any]:
+        loader = self.loader
+        if not isinstance(loader, DataLoader):
+            return iterate(loader)
+        shield_workers(loader, self._strategy.plan.options)
+        if resumed or self.was_warm:
+            # The unbroken run does not seed workers here, so leave the generators that it does use alone.
+            overlay = overlay | {"generator": torch.Generator().set_state(torch.get_rng_state())}
+            self.was_warm = False
+        with overlaid(loader, overlay):
+            iterator = iterate(loader)
+
+        def batches() -> Iterator[Any]:
+            with overlaid(loader, overlay):  # a subclass's __iter__ may be a generator, which starts only now
+                head = list(islice(iterator, 1))
+            yield from head
+            if head:
+                yield from iterator
+
+        return batches()
+
+    def _marked(self, batches: Iterator[Any], previous: Mark, ahead: Any = ()) -> Marked:
+        """``ahead``: the random states in which the saved run had already read the next batches."""
+        replays = [randomness.decode(state) for state in ahead]
+        draws_here = self.purpose is Purpose.TRAIN and not getattr(self.loader, "num_workers", 0)
+        for steps in count(previous.steps + 1):
+            live = randomness.capture() if replays else None
+            if replays:
+                randomness.restore(replays.pop(0))
+            before = randomness.capture() if draws_here and self.reads_ahead else None
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:
+                if live is not None:
+                    randomness.restore(live)
+            mark = Mark(steps=steps, place=previous.place, state=self._loader_state())
+            batch = self._annotate(batch, mark)
+            if before is not None:
+                previous.following = (before, mark)
+            previous = mark
+            yield batch, mark
+
+    def _annotate(self, batch: Any, mark: Mark) -> Any:
+        """Fill in the mark of a batch that was just read, and return the batch for the loop."""
+        return batch
+
+    def _loader_state(self) -> Any:
+        loader = self.loader
+        return copy.deepcopy(loader.state_dict()) if self.purpose is Purpose.TRAIN and is_stateful(loader) else None
+
+    def _compare(self, batches: Marked) -> Marked:
+        """Notice ranks that read the same data."""
+        index, parts = self._strategy.data_replica
+        if self._compared or parts == 1:
+            yield from batches
+            return
+        self._compared = True
+        head = list(islice(batches, 1))
+        firsts = dict(self._strategy.gather_objects((index, lockstep.digest(head[0][0]) if head else None)))
+        known = [first for first in firsts.values() if first is not None]
+        if len(set(known)) < len(known):
+            self._warn_identical()
+        if self.purpose is not Purpose.PREDICT or len(known) < parts or len(set(known)) > 1:
+            yield from chain(head, batches)
+            return
+        self.digests = []
+        for batch, mark in chain(head, batches):
+            self.digests.append(lockstep.digest(batch))
+            yield batch, mark
+
+    def _warn_identical(self) -> None:
+        options = self._strategy.plan.options
+        if not is_map_style(self.loader):
+            fix = "Split the stream by rank yourself, or pass shard_streams=True."
+        elif not options.use_distributed_sampler:
+            fix = "Give it a DistributedSampler, or drop use_distributed_sampler=False."
+        else:
+            fix = "It chooses its own rows, so split them by rank there."
+        if self.purpose is Purpose.TRAIN or options.use_distributed_sampler:
+            name = type(getattr(self.loader, "dataset", self.loader)).__name__
+            self._strategy.feed.warn_once(
+                f"Several ranks got an identical first batch from this {name}: they seem to read the same data. {fix}"
+            )
+
+    def _warn_uneven(self, ranks: list[int]) -> None:
+        self._strategy.feed.warn_once(
+            f"The ranks have unequal numbers of training batches, and rank {ranks[0]} has the fewest. "
+            "All end the epoch with it, so the others' last batches go unused. Split the data evenly to use them.",
+            key="uneven",
+        )
+
+    # Position.
+
+    def point(self, mark: Mark | None) -> Point:
+        ahead, following = [], None if mark is None else mark.following
+        while following is not None:
+            ahead.append(following[0])
+            following = following[1].following
+        return Point(mark, tuple(ahead))
+
+    @property
+    def layout(self) -> list[int]:
+        """What must be unchanged for a count of batches to mean the same rows."""
+        return [self._strategy.data_replica[1], self._batch_size if isinstance(self._batch_size, int) else 1]
+
+    def position(self, point: Point, *, epoch_over: bool = False) -> Position:
+        """This rank's position, in a form that ``weights_only`` loads."""
+        mark = point.mark
+        position: Position = {
+            "kind": self.kind,
+            "index": self._strategy.data_replica[0],
+            "layout": self.layout,
+            "memory": randomness.encode(self._memory.capture()),
+            "warm": self.is_warm,
+            "state": None if mark is None else mark.state,
+            "ended": mark is None or mark.ended,
+            "pass": None,
+        }
+        if mark is not None and (mark.steps or mark.used) and not (mark.ended or epoch_over):
+            ahead = [randomness.encode(state) for state in point.ahead]
+            position["pass"] = {"steps": mark.steps, "ahead": ahead, **self._describe(mark)}
+        return position
+
+    def _describe(self, mark: Mark) -> dict[str, Any]:
+        return {"origin": [randomness.encode(state) for state in mark.place or []]}
+
+    def _own(self, positions: list[Position]) -> Position | None:
+        """What this rank's predecessor saved, if the data is cut into as many parts as it was."""
+        index, parts = self._strategy.data_replica
+        alike = [saved for saved in positions if saved["index"] == index and saved["layout"][0] == parts]
+        return alike[0] if alike else None
+
+    def seek(self, positions: list[Position]) -> int:
+        """Collective: make the next pass go on from every rank's saved position. Returns the batches that are done."""
+        own = self._own(positions)
+        self.was_warm = positions[0]["warm"]
+        self.mark = None
+        with randomness.set_aside():
+            if positions[0]["pass"] is not None:
+                return self._seek_into_pass(positions, own)
+            if own is not None and own["state"] is not None and is_stateful(self.loader):
+                self._seek_between_passes(own)
+            if own is not None or self._strategy.rank == 0:
+                self._memory.restore(randomness.decode((own or positions[0])["memory"]))
+        return 0
+
+    def stay_ended(self) -> None:
+        """Make the next pass an empty one."""
+        self._prepared = lambda: iter(())
+
+    def _seek_between_passes(self, own: Position) -> None:
+        self.loader.load_state_dict(own["state"])
+        self.mark = Mark(ended=own["ended"], state=own["state"])
+        if not own["ended"]:
+            iter(self.loader)  # takes up the pass that the loop had left, so that the next is a new one
+
+        def new_pass() -> Marked:
+            # The state may be that of the old pass's last batch, from which the loader goes on to find nothing.
+            before, warm = randomness.capture(), self.was_warm
+            batches = self._open()
+            head = list(islice(batches, 1))
+            if head:
+                return chain(head, batches)
+            randomness.restore(before)
+            self.was_warm = warm
+            return self._open()
+
+        self._prepared = new_pass
+
+    def _seek_into_pass(self, positions: list[Position], own: Position | None) -> int:
+        if own is None or "origin" not in (own["pass"] or {}) or (own["kind"] == "dealt") != (self.kind == "dealt"):
+            return self._start_over(positions[0])
+        saved = own["pass"]
+        first = Mark(steps=saved["steps"], place=[randomness.decode(state) for state in saved["origin"]])
+        if own["state"] is not None and is_stateful(self.loader):
+            self.loader.load_state_dict(own["state"])
+            first.state = own["state"]
+            iterator = self._iterate({}, resumed=True)
+        else:
+            first.steps, repeated = divmod(saved["steps"] * own["layout"][1], self.layout[1])
+            if repeated:
+                self._strategy.feed.warn_once(
+                    f"The batch size changed from {own['layout'][1]} to {self.layout[1]}, and a stream resumes at a "
+                    f"whole batch, so each rank repeats {repeated} rows. shard_streams=True resumes at any row."
+                )
+            iterator = self._read_past(first)
+        self._go_on(iterator, first, saved["ahead"])
+        return first.steps
+
+    def _read_past(self, first: Mark) -> Iterator[Any]:
+        """Without a state, the only way to a place in a stream."""
+        if first.steps:
+            rank_zero_info("Reading past the %d batches of this epoch that are done.", first.steps)
+        self._memory.restore_all(first.place[0])
+        self.was_warm = False
+        iterator = self._iterate({})
+        self._memory.restore_all(first.place[-1])
+        for batch in islice(iterator, first.steps):
+            self._annotate(batch, Mark())
+        return iterator
+
+    def _go_on(self, iterator: Iterator[Any], first: Mark, ahead: Any) -> None:
+        self.mark = first
+        self._prepared = lambda: self._marked(iterator, first, ahead)
+
+    def _start_over(self, saved: Position) -> int:
+        self._strategy.feed.warn_once(
+            f"The checkpoint was saved mid-epoch with the data in {saved['layout'][0]} parts, and its position means "
+            f"nothing to this {type(self.loader).__name__} in {self.layout[0]}, so the epoch's data starts over and "
+            "rows will repeat. Resume with the same loader and number of ranks, or let rankwise split the loader."
+        )
+        return 0

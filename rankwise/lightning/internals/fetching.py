@@ -1,0 +1,94 @@
+"""A ``CombinedLoader`` that iterates our readers, and remembers what it has fetched."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from rankwise.data.lockstep import Mark
+from rankwise.data.reader import Reader
+
+
+class Fetch(NamedTuple):
+    """Where each loader stands after one combined batch."""
+
+    marks: list[Mark | None]
+    filler: bool
+    cycled: list[bool]
+    """Which loaders have been through once already, where short ones start over."""
+    loader: int
+
+
+class Driver:
+    """Takes over a ``CombinedLoader``'s iteration. ``combined.driver`` until ``release``."""
+
+    def __init__(self, combined: Any, readers: list[Reader]) -> None:
+        self.readers = readers
+        self.fetches: deque[Fetch] = deque(maxlen=4)
+        self.on_fetch: Callable[[Fetch], None] | None = None
+        self.cycled: list[bool] = []
+        """For the next pass."""
+        self.stock = type(combined)
+        combined.driver = self
+        combined.__class__ = _driven(self.stock)  # iter() and next() look only at the class
+
+    def start(self, combined: Any) -> Any:
+        self.fetches.clear()
+        shown, combined._flattened = combined._flattened, self.readers
+        try:
+            iterator = self.stock.__iter__(combined)
+        finally:
+            combined._flattened = shown
+        if self.cycled:
+            combined._iterator._consumed, self.cycled = self.cycled, []
+        return iterator
+
+    def fetch(self, combined: Any) -> Any:
+        before = [reader.mark for reader in self.readers]
+        fetched = self.stock.__next__(combined)
+        marks = [reader.mark for reader in self.readers]
+        new = [mark for mark, old in zip(marks, before, strict=True) if mark and mark is not old and mark.steps]
+        cycled = list(getattr(combined._iterator, "_consumed", ()))
+        self.fetches.append(Fetch(marks, bool(new) and all(mark.filler for mark in new), cycled, fetched[2]))
+        if self.on_fetch is not None:
+            self.on_fetch(self.fetches[-1])
+        return fetched
+
+
+@cache
+def _driven(stock: type) -> type:
+    methods = {
+        "__iter__": lambda combined: combined.driver.start(combined),
+        "__next__": lambda combined: combined.driver.fetch(combined),
+        "__reduce_ex__": lambda combined, protocol: (_blank, (stock,), _ordinary_state(combined)),
+    }
+    return type(stock.__name__, (stock,), methods)
+
+
+def _blank(stock: type) -> Any:
+    return object.__new__(stock)
+
+
+def _ordinary_state(combined: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(combined).items() if name != "driver"} | {"_iterator": None}
+
+
+def driver_of(loop: Any) -> Driver | None:
+    driver = getattr(loop._combined_loader, "driver", None)
+    return driver if isinstance(driver, Driver) else None
+
+
+def current_fetch(loop: Any) -> Fetch | None:
+    """That of the batch which the loop has last been given. Its fetcher may hold a later one."""
+    driver = driver_of(loop)
+    behind = len(getattr(loop._data_fetcher, "batches", ())) + 1
+    return driver.fetches[-behind] if driver is not None and len(driver.fetches) >= behind else None
+
+
+def release(loop: Any) -> None:
+    """Leave an ordinary ``CombinedLoader`` behind."""
+    if (driver := driver_of(loop)) is not None:
+        combined = loop._combined_loader
+        combined.__class__, combined.__dict__ = driver.stock, _ordinary_state(combined)

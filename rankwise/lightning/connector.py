@@ -110,7 +110,7 @@ def _collect(
         choices.values["strategy"] = overrides["strategy"]
     translate_strategy(namespace, choices)
     others = {name: value for name, value in overrides.items() if name != "strategy"}
-    _announce(_replaced(choices.values, others) | replaced, overrides)
+    _announce(replaced | _replaced(choices.values, others), overrides)
     choices.values.update(others)
     return choices
 

@@ -43,7 +43,7 @@ def extended_signature(stock_init: Callable[..., None]) -> inspect.Signature:
 
 
 class Keywords:
-    """What editors and type checkers see. ``Any`` stands for a class that each of Lightning's namespaces has its own of."""
+    """What editors and type checkers see. ``Any`` stands for classes that each namespace has its own of."""
 
     if TYPE_CHECKING:
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import TrainingState
@@ -34,28 +33,13 @@ def _has_reader(bridge: Bridge) -> bool:
 @contextmanager
 def _whole_gradients(state: TrainingState, optimizer: Optimizer) -> Iterator[None]:
     parameters = [parameter for group in state.groups(optimizer) for parameter in group["params"]]
-    wholes = [(parameter, state.read_gradient(parameter)) for parameter in parameters if parameter.requires_grad]
-    shown: list[tuple[Tensor, Tensor, Any]] = [
-        (parameter, whole, parameter.grad) for parameter, whole in wholes if whole is not None
-    ]
-    for parameter, whole, _ in shown:
-        _set_gradient(parameter, whole)
+    replaced = []
+    for parameter in parameters:
+        whole = state.read_gradient(parameter) if parameter.requires_grad else None
+        if whole is not None and whole is not parameter.grad:
+            replaced.append((parameter, parameter.grad, whole))
+            parameter.grad = whole.to(parameter.device, parameter.dtype)
     yield
-    for parameter, whole, own in shown:
-        edited = torch.zeros_like(whole) if parameter.grad is None else parameter.grad
-        _set_gradient(parameter, own)
-        state.write_gradient(parameter, edited)
-
-
-def _set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
-    """Assign, also where the parameter is a shard or a stub, whose shape and dtype torch would insist on."""
-    if gradient is None or _kind(gradient) == _kind(parameter):
-        parameter.grad = gradient
-        return
-    holder = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-    parameter.grad = holder
-    holder.data = gradient.to(parameter.device)
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+    for parameter, own, whole in replaced:
+        edited, parameter.grad = parameter.grad, own
+        state.write_gradient(parameter, torch.zeros_like(whole) if edited is None else edited)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +17,15 @@ from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.accelerators import stock_name
 from rankwise.lightning.translation.choices import Choices
+from rankwise.rank_zero import rank_zero_warn
 from rankwise.registry import STRATEGIES
 
 _LAUNCHERS = {"spawn": "spawn", "forkserver": "spawn", "fork": "fork"}
+_DEEPSPEED_KEPT = (
+    *("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale"),
+    *("remote_device", "load_full_weights", "exclude_frozen_parameters"),
+)
+_DEEPSPEED_GENERATED = {"activation_checkpointing", "aio", "zero_allow_untested_optimizer", "zero_optimization"}
 _SHARDING: dict[str, dict[str, Any]] = {
     "FULL_SHARD": {},
     "SHARD_GRAD_OP": {"reshard_after_forward": False},
@@ -24,14 +33,16 @@ _SHARDING: dict[str, dict[str, Any]] = {
     "HYBRID_SHARD": {"hybrid": True},
     "_HYBRID_SHARD_ZERO2": {"hybrid": True, "reshard_after_forward": False},
 }
-# What fully_shard does in any case. Any other value of these asks for something that it does not have.
-_FSDP_FIXED: dict[str, tuple[Any, ...]] = {
+# Options that only tune the first FSDP, with the values that describe what fully_shard does in any case.
+_FSDP_TUNING: dict[str, tuple[Any, ...]] = {
     "use_orig_params": (True,),
     "sync_module_states": (True, False),
     "limit_all_gathers": (True,),
     "forward_prefetch": (False,),
     "backward_prefetch": (BackwardPrefetch.BACKWARD_PRE,),
 }
+_MIXED = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_NOT_IN_FULLY_SHARD = "rankwise shards with torch's fully_shard, which has no such option."
 
 
 def is_foreign(namespace: Namespace, strategy: Any) -> bool:
@@ -101,6 +112,10 @@ def _refusal(given: Any, option: str, value: Any, cause: str) -> ConfigurationEr
     return ConfigurationError(f"{type(given).__name__}({option}={value!r}) cannot be honoured: {cause}")
 
 
+def _warn_unused(given: Any, option: str, value: Any, cause: str) -> None:
+    rank_zero_warn(f"{type(given).__name__}({option}={value!r}) has no effect: {cause}")
+
+
 def _ddp(given: Any, choices: Choices, source: str) -> Any:
     if given._model_averaging_period is not None:
         raise _refusal(
@@ -131,7 +146,17 @@ def _xla(given: Any, choices: Choices, source: str) -> Any:
 
 
 def _deepspeed(given: Any, choices: Choices, source: str) -> Any:
-    raise NotImplementedError
+    """Lightning has folded most arguments into a config already."""
+    config, defaults = copy.deepcopy(given.config), inspect.signature(type(given)).parameters
+    options = {name: getattr(given, name) for name in _DEEPSPEED_KEPT if name in defaults}
+    options = {name: value for name, value in options.items() if value != defaults[name].default}
+    if isinstance(zero := config.setdefault("zero_optimization", {}), dict):
+        zero.setdefault("stage", 0)  # as DeepSpeed reads it, where our default is 2
+        if zero.get("reduce_bucket_size") == defaults["reduce_bucket_size"].default:
+            del zero["reduce_bucket_size"]  # ours is the same, but no larger than the model
+    if config.keys() - _DEEPSPEED_GENERATED == {"train_micro_batch_size_per_gpu"} and "aio" in config:
+        options["logging_batch_size_per_gpu"] = config.pop("train_micro_batch_size_per_gpu")
+    return strategies.DeepSpeed(config=config, logging_level=logging.getLogger("DeepSpeed").level, **options)
 
 
 def _fsdp(given: Any, choices: Choices, source: str) -> Any:
@@ -146,8 +171,12 @@ def _fsdp(given: Any, choices: Choices, source: str) -> Any:
         options.pop("hybrid", None)
         options["shard_size"] = mesh[-1] if isinstance(mesh, tuple | list) else mesh.size(mesh.ndim - 1)
     for name, value in extra.items():
-        if value not in _FSDP_FIXED.get(name, (None,)):
-            raise _refusal(given, name, value, "rankwise shards with torch's fully_shard, which lacks it. Drop it.")
+        if name not in _FSDP_TUNING and value is not None:
+            raise _refusal(given, name, value, f"{_NOT_IN_FULLY_SHARD} Drop it.")
+        if value not in _FSDP_TUNING.get(name, (None,)):
+            _warn_unused(given, name, value, _NOT_IN_FULLY_SHARD)
+    if choices.get("precision") is None and options.get("param_dtype") in _MIXED:
+        choices.claim("precision", _MIXED[options["param_dtype"]], source)
     if given._state_dict_type == "sharded":
         choices.claim("checkpoint_format", "sharded", source)
     elif given._state_dict_type != "full":
@@ -162,11 +191,5 @@ def _fsdp_dtypes(given: Any) -> dict[str, Any]:
     kept = ("param_dtype", "reduce_dtype")
     for name, default in vars(type(mixed)()).items():
         if name not in kept and (value := getattr(mixed, name)) != default:
-            raise _refusal(
-                given,
-                f"mixed_precision.{name}",
-                value,
-                "rankwise shards with torch's fully_shard, which casts only parameters and gradients. "
-                "Keep param_dtype and reduce_dtype, and drop the rest.",
-            )
+            _warn_unused(given, f"mixed_precision.{name}", value, _NOT_IN_FULLY_SHARD)
     return {name: getattr(mixed, name) for name in kept}

@@ -38,7 +38,7 @@ class PluginAccelerator(Accelerator):
 
 
 def translate_accelerator(namespace: Namespace, choices: Choices) -> Any:
-    """Put ours in place of Lightning's accelerator. Returns Lightning's, if one was given, for ``trainer.accelerator``."""
+    """Put ours in place of Lightning's accelerator. Returns Lightning's, if one was given."""
     stock, given = namespace.module("accelerators"), choices.get("accelerator")
     if isinstance(given, str) and given not in ACCELERATORS and given in stock.AcceleratorRegistry:
         given = stock.AcceleratorRegistry.get(given)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from rankwise.clusters import Cluster, Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
 from rankwise.clusters.membership import Membership
+from rankwise.clusters.slurm import job_fields
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.choices import Choices, shown
@@ -36,7 +38,7 @@ class EnvironmentCluster(Cluster):
 
     def layout(self, env: Mapping[str, str], request: Request) -> Layout:
         try:
-            return self._layout(request)
+            return replace(self._layout(request), **job_fields(env))  # so that a requeued SLURM job still resumes
         except (KeyError, ValueError) as error:
             cause = f"{error} is not set" if isinstance(error, KeyError) else error
             raise ConfigurationError(

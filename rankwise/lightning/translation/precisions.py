@@ -63,7 +63,7 @@ def translate_precision(namespace: Namespace, given: Any) -> Any:
     if unsupported := sorted(overridden - _DELEGATED):
         raise ConfigurationError(
             f"{shown(given)} overrides {', '.join(unsupported)}, which rankwise's strategies do themselves and would "
-            "never call. Move that code to the module's hooks or to a rankwise.Strategy, or use Lightning's own Trainer."
+            "never call. Move that code to the module's hooks or a rankwise.Strategy, or use Lightning's own Trainer."
         )
     name = str(given.precision)
     named = PRECISIONS.create(name) if name in PRECISIONS else Precision(name)

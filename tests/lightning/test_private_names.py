@@ -1,0 +1,104 @@
+"""The private names of Lightning that we rely on still exist. A patch to one that is gone would silently do nothing."""
+
+import ast
+import os
+import re
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import lightning
+import pytest
+from packaging.version import Version
+
+import rankwise.lightning
+from rankwise.lightning.internals.namespace import NAMESPACES
+
+BRIDGE = Path(rankwise.lightning.__file__).parent
+NOT_LIGHTNINGS = {
+    *("_defines", "_end"),  # our own
+    *("_asdict", "_fields", "_replace"),  # of named tuples
+    *(
+        "_HYBRID_SHARD_ZERO2",
+        "_buffers",
+        "_modules",
+        "_non_persistent_buffers_set",
+        "_orig_mod",
+        "_parameters",
+    ),  # torch's
+}
+# Each use of these is guarded, or harmless where the name is missing.
+SINCE_2_6 = {
+    *("_broadcast_sigterm_tensor", "_last_val_time", "_val_check_time_interval"),
+    *("_copy_average_to_current", "_swap_models"),
+}
+DEFINITION = re.compile(r"(?:def|class) (_\w+)|(?:\.|^\s*)(_\w+) ?(?::|=(?!=))", re.MULTILINE)
+EACH_NAMESPACE = pytest.mark.parametrize("namespace", NAMESPACES, ids=lambda namespace: namespace.name)
+
+
+def nodes_in(paths):
+    return [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def private_names(paths):
+    """Each private attribute that is read from another object than self, or named in a string, with its file."""
+    found = {}
+    for file, node in nodes_in(paths):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            name = node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value
+        else:
+            continue
+        if re.fullmatch(r"_(?!_|rankwise)\w+", name) and name not in NOT_LIGHTNINGS:
+            found[re.sub(r"^_[A-Z]\w+?(?=__)", "", name)] = file  # a mangled name is defined without its class
+    return found
+
+
+@cache
+def defined_in(namespace):
+    folders = {
+        Path(module.__file__).parent.parent for module in (namespace.module("core"), namespace.fabric("plugins"))
+    }
+    sources = [path.read_text() for folder in folders for path in folder.rglob("*.py")]
+    return {"".join(match) for source in sources for match in DEFINITION.findall(source)}
+
+
+def missing_from(namespace, paths):
+    excused = SINCE_2_6 if Version(lightning.__version__) < Version("2.6") else set()
+    return {name: file for name, file in private_names(paths).items() if name not in defined_in(namespace) | excused}
+
+
+@EACH_NAMESPACE
+def test_lightning_still_defines_each_private_name_that_we_use(namespace):
+    assert missing_from(namespace, (BRIDGE / "internals").glob("*.py")) == {}
+
+
+def test_a_name_that_is_gone_would_be_noticed(tmp_path):
+    path = tmp_path / "uses.py"
+    path.write_text("trainer._run_stage(); trainer._vanished(); patches.set(loop, '_vanished_too', None)")
+    assert missing_from(NAMESPACES[0], [path]) == {"_vanished": "uses.py", "_vanished_too": "uses.py"}
+
+
+@EACH_NAMESPACE
+def test_each_name_that_we_take_from_one_of_lightnings_modules_is_still_there(namespace):
+    taken = set()
+    for _, node in nodes_in(BRIDGE.rglob("*.py")):
+        if isinstance(node, ast.Attribute):
+            taken.update(re.findall(r"^[\w.]+\.(module|fabric)\('([\w.]+)'\)\.(\w+)$", ast.unparse(node)))
+    assert len(taken) > 20
+    assert [use for use in taken if not hasattr(getattr(namespace, use[0])(use[1]), use[2])] == []
+
+
+def test_private_names_stay_in_the_internals():
+    outside = private_names(path for path in BRIDGE.rglob("*.py") if path.parent.name != "internals")
+    of_the_strategy_interface = {"_lightning_optimizers"}  # Lightning reads it from us
+    assert {
+        name: file for name, file in outside.items() if name in defined_in(NAMESPACES[0])
+    }.keys() <= of_the_strategy_interface
+
+
+@EACH_NAMESPACE
+def test_the_lightning_under_test_is_the_one_that_was_asked_for(namespace):
+    wanted = os.environ.get("RANKWISE_TESTED_LIGHTNING", lightning.__version__)
+    assert import_module(namespace.name).__version__ == wanted

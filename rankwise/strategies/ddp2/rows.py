@@ -29,7 +29,7 @@ class Split:
             found = f"its tensors have {lengths} rows" if lengths else f"a {type(batch).__name__} with no tensor came"
             raise ConfigurationError(
                 f"ddp2 and dp split each batch along the first dimension, but {found}. Give every tensor one row a "
-                "sample, in tuples, lists, dicts or dataclasses, and keep constants in the model. Or use strategy='ddp'."
+                "sample, in tuples, lists, dicts or dataclasses, and keep constants in the model, or use 'ddp'."
             )
         each, extra = divmod(lengths[0], ranks)
         return cls(tuple(each + (rank < extra) for rank in range(ranks)))

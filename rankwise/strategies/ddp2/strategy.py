@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.rendezvous import Seat
 from rankwise.collectives.torch_group import TorchCollective
+from rankwise.data.fillers import metrics_untouched
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp import DDP
 from rankwise.strategies.ddp2.rows import Split
@@ -30,11 +30,20 @@ class DDP2(DDP):
     """DDP in which a loader's batch belongs to a node, whose ranks each compute some of its rows.
 
     ``training_step_end`` and its like, or ``gather_outputs`` in a plain loop, get the outputs for the node's whole
-    batch with gradients flowing. It takes ``DDP``'s arguments.
+    batch with gradients flowing.
+
+    Args:
+        find_unused_parameters: On by default, unless ``static_graph``: a few rows may well miss a branch of the model.
+        **options: ``DDP``'s other arguments.
     """
 
     needs = replace(DDP.needs, distributed_type="ddp2")
     _split: Split | None = None
+
+    def __init__(self, *, find_unused_parameters: bool | None = None, **options: Any) -> None:
+        if find_unused_parameters is None:
+            find_unused_parameters = not options.get("static_graph")
+        super().__init__(find_unused_parameters=find_unused_parameters, **options)
 
     def notes(self) -> dict[str, str]:
         return super().notes() | {"batches": "one a node, split over the node's devices"}
@@ -87,15 +96,17 @@ class DDP2(DDP):
             )
         return cast(T, self._split.join(outputs, node))
 
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if self.batch_share else metrics_untouched():
+            return super().forward(function, *args, **kwargs)
+
     def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
-        if self._split is None:  # one device a node, or a step that takes its batches from an iterator
+        if step_end is None or self._split is None:
             return super().finish_step(outputs, step_end)
-        if step_end is None:
-            return outputs if torch.is_grad_enabled() else self.gather_outputs(outputs)
         outputs = self.gather_outputs(outputs)
         share, self.batch_share, self.gathered_rows = self.batch_share, 1.0, self._split.rows
         try:
-            with _metrics_undone(self.module) if self._node.rank else nullcontext():
+            with metrics_untouched() if self._node.rank else nullcontext():  # the node's rows count once
                 return step_end(outputs)
         finally:
             self.batch_share, self.gathered_rows = share, None
@@ -110,22 +121,3 @@ class DP(DDP2):
     """``DDP2`` on one node: the loader's batch is the global batch."""
 
     needs = replace(DDP2.needs, distributed_type="dp", several_nodes=False)
-
-
-@contextmanager
-def _metrics_undone(module: nn.Module) -> Iterator[None]:
-    """Take back updates of torchmetrics, which would count the node's rows once for each of its ranks."""
-    states = [
-        (metric, name, len(value) if isinstance(value, list) else value.clone())
-        for metric in module.modules()
-        if hasattr(metric, "_update_count")
-        for name in getattr(metric, "_defaults", ())
-        for value in [getattr(metric, name)]
-    ]
-    yield
-    for metric, name, before in states:
-        if isinstance(before, Tensor):
-            setattr(metric, name, before)
-        else:  # entries without rows, not none: ranks can only gather tensors of one dtype and rank
-            entries = getattr(metric, name)
-            setattr(metric, name, entries[:before] + [torch.atleast_1d(entry)[:0] for entry in entries[before:]])

@@ -14,7 +14,7 @@ Initialiser = Callable[[nn.Module], object]
 
 @contextmanager
 def parameters_on_meta(initialiser: Initialiser | None) -> Iterator[None]:
-    """Drop each new parameter's memory if it can be initialised again. Buffers stay: few layers can recompute theirs."""
+    """Drop each new parameter's memory if it can be initialised again. Buffers stay: few layers can remake theirs."""
 
     def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if type(parameter) is not nn.Parameter or parameter.is_meta or id(parameter) in kept:
@@ -64,7 +64,7 @@ class Materialiser:
                 "nothing gives that a value. Set it in a reset_parameters() method, or in FSDP(param_init_fn=...)."
             )
         for name, tensor in empty.items():
-            # In place, so that ties hold. torch.utils.swap_tensors refuses an RNN's weights, which have weak references.
+            # In place, so that ties hold. torch.utils.swap_tensors refuses an RNN's weakly referenced weights.
             torch._C._swap_tensor_impl(tensor, values[name])
 
 

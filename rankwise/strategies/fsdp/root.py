@@ -26,6 +26,11 @@ class Passes:
         self._state._lazy_init()  # now, or the first block to be called would take itself for the root
         self._opener: object = None
         self.groups = [group for state in self._state._state_ctx.all_states for group in _groups_of(state)]
+        # FSDP keeps the tensors of its first gather for good, so those must not be made under inference_mode.
+        for group in self.groups:
+            group.unshard()
+            group.wait_for_unshard()
+            group._to_sharded()
         own = {id(each.sharded_param) for group in _groups_of(self._state) for each in group.fsdp_params}
         for module in root.module.modules():
             if any(id(parameter) in own for parameter in module.parameters()):
@@ -66,11 +71,7 @@ class Passes:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _open(self, opener: object) -> None:
-        if torch.is_inference_mode_enabled():  # FSDP keeps the tensors that it gathers into, and trains with them
-            with torch.inference_mode(False), torch.no_grad():
-                self._state._pre_forward(self._root, (), {})
-        else:
-            self._state._pre_forward(self._root, (), {})
+        self._state._pre_forward(self._root, (), {})
         self._opener = opener
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -13,9 +13,10 @@ ROOT = Path(__file__).parent.parent
 
 def run(*command, env=None, timeout=120, check=True, cwd=None):
     """Run a command in its own session and return it finished, with stderr merged into stdout."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         [str(part) for part in command],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -20,10 +20,12 @@ from typing import Any
 from rankwise.accelerators.cpu import usable_cores
 from rankwise.collectives.base import Collective
 from rankwise.errors import RankFailedError
+from rankwise.health.activity import job_is_lost
 
 _SEMAPHORE_BYTES = 128  # more than any libc's sem_t, and a cache line of its own
 _SPIN_SECONDS = 300e-6  # about what waking from a sleep would cost a few times over
 _LOOK_AROUND_SECONDS = 0.25
+_GRACE_SECONDS = 3.0
 
 
 class _Timespec(ctypes.Structure):
@@ -85,17 +87,19 @@ class Segment:
         while self.spins and time.monotonic() - start < _SPIN_SECONDS:
             if libc.sem_trywait(semaphore) == 0:
                 return
+        looks_with_a_peer_gone = 0
         while True:
             until = _Timespec(*divmod(time.time_ns() + int(_LOOK_AROUND_SECONDS * 1e9), 10**9))
             if libc.sem_timedwait(semaphore, ctypes.byref(until)) == 0:
                 return
             if (code := ctypes.get_errno()) not in (errno.ETIMEDOUT, errno.EINTR):
                 raise OSError(code, os.strerror(code))
+            if job_is_lost.is_set():
+                raise RankFailedError(f"The job ended while rank {self.rank} was waiting for the others.")
             gone = [rank for rank, pid in enumerate(self._pids) if not _is_alive(pid)]
-            # A peer may have left after its last collective, while a slower one is still passing that on to us.
-            if gone and libc.sem_timedwait(semaphore, ctypes.byref(_Timespec(int(time.time()) + 3, 0))) == 0:
-                return
-            if gone:
+            looks_with_a_peer_gone += bool(gone)
+            # Not at once: a peer may have left after its last collective, which a slower one is still passing on.
+            if looks_with_a_peer_gone * _LOOK_AROUND_SECONDS > _GRACE_SECONDS:
                 raise RankFailedError(f"rank {gone[0]} ended while rank {self.rank} was waiting for it.", gone[0])
             if time.monotonic() - start > self._timeout:
                 raise RankFailedError(f"rank {self.rank} waited {self._timeout:g} s for the others in a collective.")

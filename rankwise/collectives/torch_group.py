@@ -99,7 +99,7 @@ def join_world(
     if not shared_memory:
         _world.shared = None
     elif _world.shared is None and topology.num_nodes == 1 and topology.world_size > 1:
-        _world.shared = SharedMemory.open(_world, timeout, lambda: _world.mismatched())
+        _world.shared = SharedMemory.open(_world, timeout, _world.mismatched)
     _world.compares_tags = _world.shared is not None
     return _world
 

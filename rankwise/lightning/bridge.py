@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rankwise.containers import to_device
+from rankwise.errors import ConfigurationError
 from rankwise.lightning.checkpoints import Checkpoints
 from rankwise.lightning.internals import loaders, optimization
 from rankwise.lightning.internals.namespace import Namespace
@@ -92,6 +93,10 @@ class Bridge(RankBridge):
         self.core.attach(module, lambda: self._configure_optimizers() if workload.training else [], workload)
         if workload.training:
             self.optimizers = self.core.optimizers
+            if self.core.schedulers and self.lr_scheduler_configs:
+                raise ConfigurationError(
+                    "Both configure_optimizers and the strategy's config define a learning-rate scheduler. Keep one."
+                )
             self.lr_scheduler_configs += optimization.step_schedulers(self)
         optimization.note_placement(self)
         self.checkpoints.after_setup()
@@ -135,7 +140,7 @@ class Bridge(RankBridge):
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = getattr(self._lightning_module, name)
-        step_end = getattr(self._lightning_module, f"{name}_end", None)
+        step_end = getattr(self._lightning_module, f"{name}_end", _whole_batch if name == "predict_step" else None)
 
         def whole_step(*args: Any, **kwargs: Any) -> Any:
             return self.core.finish_step(step(*args, **kwargs), step_end)
@@ -204,6 +209,11 @@ class Bridge(RankBridge):
     on_train_start = on_train_end = on_train_batch_start = post_training_step = _no_hook
     on_validation_start = on_validation_end = on_test_start = on_test_end = _no_hook
     on_predict_start = on_predict_end = _no_hook
+
+
+def _whole_batch(outputs: Any) -> Any:
+    """Stands in for ``predict_step_end``, so that ranks which split a batch join their predictions."""
+    return outputs
 
 
 class SingleDeviceBridge(Bridge):

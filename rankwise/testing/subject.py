@@ -21,7 +21,7 @@ class Subject:
     folder: Path
 
     def arguments(self) -> dict[str, Any]:
-        """For ``connect`` or a Trainer. Each run gets its own copy of an instance, so that none sees another's state."""
+        """For ``connect`` or a Trainer. Each run gets a copy of an instance, so that none sees another's state."""
         return {"strategy": copy.deepcopy(self.strategy), **self.flags}
 
     def connect(self) -> Strategy:

@@ -58,7 +58,7 @@ class Logbook:
         ours = options["sync_dist_group"] is None
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
-            if is_tensor and (self._bridge.is_filler or not self._bridge.core.batch_share):
+            if is_tensor and results.batch is not None and self._bridge.is_filler:
                 return
             if (rows := self._bridge.core.gathered_rows) is not None:
                 if is_tensor and options["sync_dist"] and self._bridge.core.local_rank:

@@ -64,7 +64,7 @@ class _Exchanges:
         self._book.exchange_epoch()
 
     def _look_for_late_logging(self) -> None:
-        """``on_train_batch_end`` may log too. That takes a second exchange a step, so only where user code runs in it."""
+        """``on_train_batch_end`` may log too. That costs a second exchange, so only where it runs user code."""
         owners = (self._bridge.lightning_module, *self._trainer.callbacks)
         homes = [getattr(owner.on_train_batch_end, "__module__", None) or "" for owner in owners]
         by_user = any(not home.startswith((f"{self._bridge.namespace.name}.", "rankwise.")) for home in homes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -67,12 +68,12 @@ def _defines_optimizers(bridge: Bridge) -> bool:
 def configure_optimizers(bridge: Bridge) -> tuple[list[Optimizer], list[Any]]:
     """The module's optimizers and scheduler configs."""
     internals, module = bridge.namespace.module("core.optimizer"), bridge.lightning_module
-    if bridge.core.provides_optimizer:
-        configured = bridge.namespace.module("trainer.call")._call_lightning_module_hook(
-            module.trainer, "configure_optimizers"
-        )
-        return ([] if configured is None else internals._configure_optimizers(configured)[0]), []
-    optimizers, schedulers = internals._init_optimizers_and_lr_schedulers(module)
+    with warnings.catch_warnings():
+        if bridge.core.provides_optimizer:
+            warnings.filterwarnings("ignore", message=".*configure_optimizers. returned .None")
+        optimizers, schedulers = internals._init_optimizers_and_lr_schedulers(module)
+    if bridge.core.provides_optimizer and isinstance(optimizers[0], internals._MockOptimizer):
+        return [], []
     bridge.namespace.fabric("utilities.optimizer")._optimizers_to_device(optimizers, bridge.root_device)
     return optimizers, schedulers
 

@@ -30,6 +30,7 @@ class Outcome:
     datamodule: dict[str, Any] | None
     metrics: dict[str, dict[str, Any]]
     tuned: dict[str, Any]
+    data_position: dict[str, Any] | None
 
     @classmethod
     def collect(cls, trainer: Any, result: Any, shapes_before: Shapes) -> Outcome | None:
@@ -47,6 +48,7 @@ class Outcome:
         rebuilt = shapes_of(module) != shapes_before
         return cls(
             result=result,
+            data_position=bridge.core.feed.after_fit,
             tuned=ecosystem.tuning_results(trainer),
             state=trainer.state,
             should_stop=trainer.should_stop,
@@ -79,6 +81,7 @@ class Outcome:
             bridge.checkpoints.from_ranks = self.training_state
         if self.loss_scale is not None and bridge.core.scaler is not None:
             bridge.core.scaler.load_state_dict(self.loss_scale)
+        bridge.core.feed.after_fit = self.data_position
         trainer.state, trainer.should_stop = self.state, self.should_stop
         trainer._checkpoint_connector._ckpt_path = self.ckpt_path
         for name, progress in self.progress.items():

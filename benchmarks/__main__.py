@@ -1,0 +1,75 @@
+"""rankwise beside stock Lightning, Fabric, Accelerate and hand-written loops. Prints Markdown."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks import running
+from benchmarks.report import Targets, chart, table
+
+TRAINER_TARGETS = {"logging": 0.20, "wide": 0.55, "transformer": 0.90}
+
+
+def steps(args: argparse.Namespace, targets: Targets) -> str:
+    samples = running.step_times("ddp", list(TRAINER_TARGETS), args.rounds)
+    chart(samples, args.chart)
+    for workload, at_most in TRAINER_TARGETS.items():
+        targets.add(f"Trainer, {workload}", samples[workload], "rankwise Trainer", ["Lightning"], at_most)
+    for workload, column in samples.items():
+        others = ["hand-written DDP", "Fabric", "Accelerate"]
+        targets.add(f"plain loop, {workload}", column, "rankwise plain loop", others, 1.0)
+    return table("ms a step", samples)
+
+
+def engines(args: argparse.Namespace, targets: Targets) -> str:
+    names = ["deepspeed_stage_3", "fsdp", *(["horovod"] if find_spec("horovod") else [])]
+    samples = {name: running.step_times(name, ["transformer"], args.rounds)["transformer"] for name in names}
+    for name, column in samples.items():
+        targets.add(f"{name}, transformer", column, "rankwise", ["hand-written"], 1.05)
+    return table("ms a step", samples) + ("" if "horovod" in names else "\nHorovod is not installed: not measured.\n")
+
+
+def launch(args: argparse.Namespace, targets: Targets) -> str:
+    samples = running.launch_times(args.rounds)
+    for (case, column), at_most in zip(samples.items(), (1.05, 0.6), strict=True):
+        targets.add(case, column, "rankwise", ["Lightning"], at_most)
+    return table("seconds", samples)
+
+
+def memory(args: argparse.Namespace, targets: Targets) -> str:
+    samples = running.peak_memory()
+    for size, column in samples.items():
+        targets.add(f"peak memory, {size}", column, "rankwise ddp", ["Lightning ddp"], 1.0)
+    return table("peak MiB a rank", samples)
+
+
+def gpu(args: argparse.Namespace, targets: Targets) -> str:
+    import torch
+
+    if not torch.cuda.device_count():
+        sys.exit("The gpu benchmark needs a CUDA device, and torch sees none.")
+    samples = running.step_times("gpu", ["gpt2"], args.rounds, ranks=torch.cuda.device_count())
+    targets.add("Trainer, gpt2", samples["gpt2"], "rankwise Trainer", ["Lightning"], 0.85)
+    return table("ms a step", samples)
+
+
+PARTS = {part.__name__: part for part in (steps, engines, launch, memory, gpu)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all but gpu)")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, default=Path("runs/performance.png"))
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"{', '.join(unknown)} is not a part. Choose from {', '.join(PARTS)}.")
+    targets = Targets()
+    for name in args.parts or [name for name in PARTS if name != "gpu"]:
+        print(f"## {name}\n\n{PARTS[name](args, targets)}", flush=True)
+    print(f"## targets\n\n{targets}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The program that each rank of a step benchmark runs: ``ranks.py GROUP ROUNDS OUT WORKLOAD...``.
+
+All contenders take turns in the same processes, in an order that rotates, so that drift hits them alike.
+"""
+
+import gc
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import rankwise
+from benchmarks import contenders
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def take_turns(group: dict[str, Callable[[Workload], float]], rounds: int, out: str, workloads: list[str]) -> None:
+    times: dict[str, dict[str, list[float]]] = {workload: {name: [] for name in group} for workload in workloads}
+    names, launch_variables = list(group), dict(os.environ)
+    for round_ in range(rounds):
+        for workload in workloads:
+            for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
+                os.environ.update(launch_variables)  # Lightning deletes WORLD_SIZE when it is done
+                torch.manual_seed(0)
+                gc.collect()
+                dist.barrier()
+                times[workload][name].append(group[name](WORKLOADS[workload]))
+    if dist.get_rank() == 0:
+        Path(out).write_text(json.dumps(times))
+
+
+def under_horovod(strategy: rankwise.Strategy, rounds: int, out: str, workloads: list[str]) -> None:
+    group = {"hand-written": contenders.hand_horovod, "rankwise": lambda work: contenders.plain_loop(strategy, work)}
+    take_turns(group, rounds, out, workloads)
+
+
+def main(group: str, rounds: str, out: str, *workloads: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if group == "horovod":
+        strategy = rankwise.connect(strategy="horovod", accelerator="cpu", devices=2)
+        strategy.launch(under_horovod, int(rounds), out, list(workloads))
+        return
+    if group == "gpu":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # Our own rendezvous, which listens on loopback only. Every library adopts the group that it finds.
+    rankwise.connect(strategy="ddp", accelerator="cuda" if group == "gpu" else "cpu").launch(rankwise.Strategy.barrier)
+    take_turns(contenders.GROUPS[group], int(rounds), out, list(workloads))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

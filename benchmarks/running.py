@@ -1,0 +1,79 @@
+"""Starting the benchmark programs and collecting their samples."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+Samples = dict[str, dict[str, list[float]]]
+"""Each round's figure, by column and then by row."""
+
+_ROOT = Path(__file__).parent.parent
+
+
+def _run(module: str, arguments: list[str], rank_variables: list[dict[str, str]]) -> Any:
+    """Run one process for each set of variables. The argument "OUT" becomes the file whose JSON is returned."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        out = Path(folder, "result.json")
+        command = [sys.executable, "-m", module, *(str(out) if each == "OUT" else each for each in arguments)]
+        env = os.environ | {"PYTHONPATH": str(_ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        processes = [
+            subprocess.Popen(command, env=env | variables, cwd=folder, stdout=log, stderr=log)
+            for variables in rank_variables
+        ]
+        try:
+            failed = any(process.wait() for process in processes)
+        finally:
+            for process in processes:
+                process.kill()
+        if failed:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()[-6000:]}")
+        return json.loads(out.read_text())
+
+
+def step_times(group: str, workloads: list[str], rounds: int, ranks: int = 2) -> Samples:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
+    shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    variables = [
+        threads | {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        for rank in range(ranks)
+    ]
+    samples: Samples = _run(
+        "benchmarks.ranks", [group, str(rounds), "OUT", *workloads], [threads] if group == "horovod" else variables
+    )
+    return samples
+
+
+def _script(library: str, strategy: str, layers: int) -> dict[str, float]:
+    start = time.time()
+    result = _run("benchmarks.script", [library.lower(), strategy, str(layers), "OUT"], [{}])
+    return {"first_step": result["first_step"] - start, "whole": time.time() - start, "peak": result["peak_mib"]}
+
+
+def launch_times(rounds: int) -> Samples:
+    cases = {"ddp, to the first step": ("ddp", "first_step"), "ddp_spawn, fit then test": ("ddp_spawn", "whole")}
+    samples: Samples = {case: {"Lightning": [], "rankwise": []} for case in cases}
+    for round_ in range(rounds):
+        for case, (strategy, figure) in cases.items():
+            for library in sorted(samples[case], reverse=round_ % 2 == 1):
+                samples[case][library].append(_script(library, strategy, 1)[figure])
+    return samples
+
+
+def peak_memory() -> Samples:
+    strategies = ("ddp", "ddp_sharded", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp")
+    runs = [("Lightning", "ddp"), *(("rankwise", strategy) for strategy in strategies)]
+    return {
+        f"{layers * 1024 * 1025 / 1e6:.0f} M parameters": {
+            f"{library} {strategy}": [_script(library, strategy, layers)["peak"]] for library, strategy in runs
+        }
+        for layers in (10, 100)
+    }

@@ -1,0 +1,44 @@
+"""Write the support table into a docs page, by asking the connector about every combination."""
+
+import re
+import sys
+from pathlib import Path
+
+from rankwise import ConfigurationError, builtin
+from rankwise.connector import Flags, Machine, resolve
+from rankwise.registry import STRATEGIES
+
+EVERYTHING = Machine(devices=dict.fromkeys(builtin.ACCELERATORS, 1), version_of=lambda name: "9999")
+PRECISIONS = [name for name in builtin.PRECISIONS if "-" in name]
+BLOCK = re.compile(r"(?<=<!-- make docs -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def supports(strategy: str, accelerator: str, precision: str) -> bool:
+    try:
+        resolve(Flags(strategy=strategy, accelerator=accelerator, precision=precision), {}, EVERYTHING)
+    except ConfigurationError:
+        return False
+    return True
+
+
+def cell(strategy: str, accelerator: str) -> str:
+    refused = [name for name in PRECISIONS if not supports(strategy, accelerator, name)]
+    if len(refused) == len(PRECISIONS):
+        return "no"
+    return f"all but {', '.join(refused)}" if refused else "all"
+
+
+def table() -> str:
+    rows = [["strategy", "what it is", *builtin.ACCELERATORS], ["---"] * (2 + len(builtin.ACCELERATORS))]
+    entries = [STRATEGIES.entry(name) for name in sorted(builtin.STRATEGIES) if "_find_unused_parameters_" not in name]
+    for entry in entries:
+        if not entry.description.startswith("Another name"):
+            aliases = [each.name for each in entries if each.description == f"Another name for {entry.name}"]
+            names = ", ".join(f"`{name}`" for name in (entry.name, *aliases))
+            rows.append([names, entry.description, *(cell(entry.name, each) for each in builtin.ACCELERATORS)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    page.write_text(BLOCK.sub(lambda match: table(), page.read_text()))

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -69,6 +70,8 @@ def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterat
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     # DeepSpeed takes LOCAL_RANK for the device's index, which is wrong with devices=[2, 3] or one GPU a task.
     index = str(device.index or 0) if device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
+    # Stage 3 reads it here during training too, when the real variable must be the user's again.
+    deepspeed.runtime.zero.utils.os = SimpleNamespace(environ={"LOCAL_RANK": index})
     variables = {"LOCAL_RANK": index, "OMPI_COMM_WORLD_LOCAL_RANK": None, "WORLD_SIZE": str(dist.get_world_size())}
     with _environment(variables):
         yield deepspeed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ class ZeroState(PartitionedState):
     def _load_in_shards(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         self.load_optimizer_state(self.optimizers[0], saved)
         return saved | {"state": {}}
+
+    def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+        if self._stand_in is not None:
+            self._stand_in.forget_moments()  # a parameter that had none when it was saved starts afresh
+        super().load_optimizer_state(optimizer, saved)
 
     def shape(self, parameter: Tensor) -> torch.Size:
         return whole_shape(parameter)

@@ -143,6 +143,9 @@ class StandIn(Optimizer):
         with self._opened(part, write=True):
             self._store(parameter, place_moments(own, like, group))
 
+    def forget_moments(self) -> None:
+        self._moments = {parameter: {} for parameter in self._moments}
+
     def take_over_moments(self) -> None:
         """Shard the state that the user's optimizer holds whole."""
         for parameter in self._moments:

@@ -33,7 +33,7 @@ class Weights:
         parameter: Any
         for parameter in self._dtypes:
             if is_sharded(parameter):
-                whole = _gathered(parameter)
+                whole = _gathered(parameter).to(self._dtypes[parameter])
                 traces.clean_parameter(parameter)
             else:
                 whole = parameter.data.to(self._collective.device).contiguous()

@@ -20,8 +20,8 @@ from rankwise.lightning.translation.precisions import check_precision, translate
 from rankwise.rank_zero import rank_zero_info
 
 # Lightning passes these on every call, so they cannot be told from a choice.
-_DEFAULTS = {"num_nodes": 1, "precision": None, "sync_batchnorm": False, "use_distributed_sampler": True}
-_FLAGS = ("strategy", "accelerator", "devices", *_DEFAULTS)
+_DEFAULTS = {"num_nodes": 1, "sync_batchnorm": False, "use_distributed_sampler": True}
+_FLAGS = ("strategy", "accelerator", "devices", "precision", *_DEFAULTS)
 
 
 class Connector:
@@ -116,10 +116,12 @@ def _collect(
 
 
 def _chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
-    def is_default(name: str, value: Any) -> bool:
-        return is_auto(value) or (name in _DEFAULTS and repr(value) == repr(_DEFAULTS[name]))
-
-    return {name: flags[name] for name in _FLAGS if not is_default(name, flags[name])}
+    """The flags that are not at their defaults. None, which was 1.x's default, counts as one."""
+    chosen = {name: flags[name] for name in _FLAGS if flags[name] is not None and not is_auto(flags[name])}
+    for name in ("sync_batchnorm", "use_distributed_sampler"):
+        if chosen.get(name) in (0, 1):  # Lightning only tests their truth
+            chosen[name] = bool(chosen[name])
+    return {name: value for name, value in chosen.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
 
 
 def _replaced(own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

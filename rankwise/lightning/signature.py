@@ -94,6 +94,7 @@ class Keywords:
             cluster: str | Cluster = "auto",
             launcher: str | None = None,
             timeout: float | timedelta | None = None,
+            report_after: float | timedelta | None = None,
             process_group_backend: str | None = None,
             gpu_memory_limit: float | None = None,
             exact_eval: bool | None = None,

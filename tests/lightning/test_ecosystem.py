@@ -30,8 +30,8 @@ ENGINES = pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_3", "fsdp
 
 
 class ReadsGradients(Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, norm=False):
+        super().__init__(norm)
         self.example_input_array = torch.zeros(2, 5)
         self.backbone[0].bias.requires_grad_(False)
 
@@ -89,7 +89,7 @@ def fit_with_everything(make_trainer, folder):
         enable_checkpointing=True,
         enable_progress_bar=True,
     )
-    model = ReadsGradients()
+    model = ReadsGradients(norm=True)
     trainer.fit(model, Data(folder))
     assert 0 < timer.time_elapsed("train") < 3600
     with (folder / "csv/version_0/metrics.csv").open() as file:
@@ -114,7 +114,9 @@ def fit_with_everything(make_trainer, folder):
 @ENGINES
 def test_callbacks_and_loggers_see_and_write_what_they_do_on_one_device(strategy, tmp_path):
     expected, expected_numbers = fit_with_everything(stock_trainer, tmp_path / "stock")
-    actual, numbers = fit_with_everything(lambda **flags: two_ranks(strategy, **flags), tmp_path / "ours")
+    actual, numbers = fit_with_everything(
+        lambda **flags: two_ranks(strategy, sync_batchnorm=True, **flags), tmp_path / "ours"
+    )
     assert expected["stopped"] == (2, 8)
     assert "grad_2.0_norm/head.weight" in expected_numbers["board"]
     assert actual == expected
@@ -128,14 +130,15 @@ def test_gradients_are_whole_in_the_hook_where_only_they_are_partitioned(strateg
     assert_same_weights(model, trained_by_stock(ReadsGradients(), max_epochs=1, gradient_clip_val=0.5))
 
 
-@ENGINES
-def test_stochastic_weight_averaging_with_synchronised_batch_norm(strategy):
+# After its extra BatchNorm epoch Lightning steps once more on stale gradients, which DeepSpeed does not keep.
+@pytest.mark.parametrize(("strategy", "norm"), [("ddp", True), ("deepspeed_stage_3", False), ("fsdp", True)])
+def test_stochastic_weight_averaging(strategy, norm):
     def flags():
         return {"max_epochs": 3, "callbacks": [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1)]}
 
-    model = Model(norm=True)
+    model = Model(norm)
     two_ranks(strategy, sync_batchnorm=True, **flags()).fit(model, loader(2))
-    assert_same_weights(model, trained_by_stock(Model(norm=True), **flags()))
+    assert_same_weights(model, trained_by_stock(Model(norm), **flags()))
 
 
 @pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="new in Lightning 2.6")
@@ -220,20 +223,20 @@ def find_rate_and_fit(trainer):
 
 
 def find_rate_in_a_script(strategy):
-    return find_rate_and_fit(rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **QUIET))
+    return find_rate_and_fit(rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=4, **QUIET))
 
 
 @ENGINES
 def test_the_tuner_finds_the_rate_that_one_device_finds(strategy):
-    expected = find_rate_and_fit(stock_trainer(max_epochs=1))
+    expected = find_rate_and_fit(stock_trainer(max_epochs=4))
     assert expected[1] != Model().lr
     for found in on_two_ranks(find_rate_in_a_script, strategy):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
 def test_the_tuners_result_comes_back_from_spawned_ranks():
-    expected = find_rate_and_fit(stock_trainer(max_epochs=1))
-    torch.testing.assert_close(find_rate_and_fit(two_ranks(max_epochs=1)), expected, rtol=0, atol=1e-5)
+    expected = find_rate_and_fit(stock_trainer(max_epochs=4))
+    torch.testing.assert_close(find_rate_and_fit(two_ranks(max_epochs=4)), expected, rtol=0, atol=1e-5)
 
 
 class ChoosesBatchSize(Model):
@@ -241,6 +244,8 @@ class ChoosesBatchSize(Model):
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(loader().dataset, batch_size=self.batch_size)
+
+    val_dataloader = train_dataloader
 
 
 def test_the_batch_size_finder_works_on_one_device_and_says_that_it_cannot_on_two():
@@ -255,6 +260,13 @@ def test_the_batch_size_finder_works_on_one_device_and_says_that_it_cannot_on_tw
         Tuner(two_ranks()).scale_batch_size(ChoosesBatchSize())
 
 
+def fast_dev_run(strategy, profiler):
+    model, rich = Model(), [callbacks.RichProgressBar(), callbacks.RichModelSummary()]
+    flags = {"fast_dev_run": 2, "callbacks": rich, "profiler": profiler(".", "time")}
+    rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, **flags).fit(model, loader(2), loader(2))
+    return model.state_dict()
+
+
 @pytest.mark.parametrize(
     ("strategy", "profiler"),
     [
@@ -264,12 +276,8 @@ def test_the_batch_size_finder_works_on_one_device_and_says_that_it_cannot_on_tw
     ],
 )
 def test_fast_dev_run_with_the_rich_bar_and_a_profiler(strategy, profiler, tmp_path):
-    model, bar = Model(), [callbacks.RichProgressBar(), callbacks.RichModelSummary()]
-    trainer = two_ranks(
-        strategy, fast_dev_run=2, callbacks=bar, enable_progress_bar=True, profiler=profiler(tmp_path, "time")
-    )
-    trainer.fit(model, loader(2), loader(2))
-    assert_same_weights(model, trained_by_stock(fast_dev_run=2))
+    for weights in on_two_ranks(fast_dev_run, strategy, profiler):
+        assert_same_weights(weights, trained_by_stock(fast_dev_run=2))
     reports = sorted(tmp_path.glob("fit-time-*.txt"))
     assert [path.name for path in reports] == ["fit-time-0.txt", "fit-time-1.txt"]
     assert "Profiler Report" in reports[0].read_text()

@@ -129,6 +129,11 @@ def test_warnings_point_at_the_callers_line_and_say_what_changed_meaning():
     assert (trainer.world_size, trainer.num_gpus, trainer.training_type_plugin) == (2, 0, trainer.strategy)
 
 
+def test_none_and_numbers_for_booleans_mean_what_they_did():
+    plan = rankwise.Trainer(strategy=None, devices=None, accelerator=None, gpus=0, sync_batchnorm=1).strategy.plan
+    assert (plan.strategy, plan.accelerator, plan.sync_batchnorm) == ("single_device", "cpu", True)
+
+
 def test_modern_flags_get_no_warning():
     assert build(strategy="ddp", accelerator="cpu", devices=2)[1] == []
 

@@ -30,6 +30,9 @@ class Reporting(CPUAccelerator):
     def get_device_stats(self, device):
         return {"heat": 3}
 
+    def setup_device(self, device):
+        self.device = device
+
 
 class Marking(CPUAccelerator):
     """Picks its own devices, so it is more than a CPU to us."""
@@ -46,8 +49,10 @@ class Marking(CPUAccelerator):
         Path(f"device-{device.index}").touch()
 
 
-def test_lightnings_accelerator_object_is_kept_for_its_reports():
-    trainer = build(accelerator=Reporting(), devices=2)
+def test_a_subclass_of_lightnings_accelerator_is_kept_and_called():
+    trainer = build(accelerator=Reporting(), max_steps=1)
+    trainer.fit(Model(), loader())
+    assert trainer.accelerator.device == torch.device("cpu")
     assert (trainer.strategy.plan.accelerator, trainer.accelerator.get_device_stats("cpu")) == ("cpu", {"heat": 3})
 
 

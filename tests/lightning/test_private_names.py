@@ -16,7 +16,6 @@ from rankwise.lightning.internals.namespace import NAMESPACES
 
 BRIDGE = Path(rankwise.lightning.__file__).parent
 NOT_LIGHTNINGS = {
-    *("_defines", "_end"),  # our own
     *("_asdict", "_fields", "_replace"),  # of named tuples
     *(
         "_HYBRID_SHARD_ZERO2",
@@ -43,10 +42,12 @@ def nodes_in(paths):
 def private_names(paths):
     """Each private attribute that is read from another object than self, or named in a string, with its file."""
     found = {}
-    for file, node in nodes_in(paths):
+    nodes = nodes_in(paths)
+    fragments = {part for _, node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
+    for file, node in nodes:
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
             name = node.attr
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in fragments:
             name = node.value
         else:
             continue

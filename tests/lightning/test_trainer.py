@@ -127,7 +127,7 @@ def test_lightning_cli_fits_and_its_saved_config_loads_again(tmp_path):
     cli = LightningCLI(CommandLineModel, trainer_class=ProjectTrainer, args=args, seed_everything_default=False)
     assert_same_weights(cli.model, trained_by_stock(max_epochs=1))
     saved = next(tmp_path.rglob("config.yaml"))
-    again = LightningCLI(CommandLineModel, trainer_class=ProjectTrainer, args=[f"--config={saved}"], run=False).trainer
+    again = LightningCLI(CommandLineModel, trainer_class=ProjectTrainer, args=["fit", f"--config={saved}"]).trainer
     assert (again.patience, again.max_epochs, again.strategy.plan.options.timeout) == (9, 1, 7)
 
 

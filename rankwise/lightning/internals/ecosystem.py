@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals import averaging
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.translation.accelerators import PluginAccelerator
 from rankwise.lightning.translation.clusters import EnvironmentCluster
 
 if TYPE_CHECKING:
@@ -26,10 +28,15 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
                 _adapt(callback, bridge, patches)
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", adapt_callbacks)
+    if (module := bridge.lightning_module)._compiler_ctx is not None:
+        patches.set(module, "log", torch.compiler.disable(module.log))  # tracing it recompiles at best, or crashes
     # Projects read this flag to decide whether the loaders that they swap in need a DistributedSampler.
     if bridge.plan.options.use_distributed_sampler:
         patches.set(trainer._accelerator_connector, "use_distributed_sampler", True)
         patches.set(trainer._data_connector, "_requires_distributed_sampler", lambda loader: False)
+    sets_up_itself = not bridge.namespace.defines(bridge.accelerator.setup_device)
+    if sets_up_itself and not isinstance(bridge.plan.parts.accelerator, PluginAccelerator):
+        bridge.accelerator.setup_device(bridge.root_device)
     if isinstance(cluster := bridge.plan.parts.cluster, EnvironmentCluster):
         cluster.environment.set_global_rank(bridge.global_rank)
         cluster.environment.set_world_size(bridge.world_size)

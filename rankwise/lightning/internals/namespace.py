@@ -29,15 +29,15 @@ class Namespace:
     @staticmethod
     def of(kind: type) -> Namespace:
         """The namespace in which one of Lightning's classes is defined."""
-        return next(namespace for namespace in NAMESPACES if namespace._defines(kind))
+        return next(namespace for namespace in NAMESPACES if namespace.defines(kind))
 
-    def _defines(self, kind: type) -> bool:
+    def defines(self, kind: Any) -> bool:
         return kind.__module__.startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
 
     def refuse_other(self, value: Any) -> None:
         """Raise for an object of the other namespace, which this one would not recognise."""
         kind = type(getattr(value, "__dict__", {}).get("_modules", {}).get("_orig_mod", value))  # torch.compile's
-        homes = [namespace for namespace in NAMESPACES if any(map(namespace._defines, kind.__mro__))]
+        homes = [namespace for namespace in NAMESPACES if any(map(namespace.defines, kind.__mro__))]
         if homes and self not in homes:
             raise ConfigurationError(
                 f"{kind.__name__} comes from {homes[0].name}, but this Trainer is built on {self.name}, and the two "

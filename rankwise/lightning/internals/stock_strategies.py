@@ -105,7 +105,9 @@ def _claim_devices(devices: list[torch.device], choices: Choices, source: str, a
     kind = devices[0].type
     if and_accelerator:
         choices.claim("accelerator", kind, source)
-    choices.claim("devices", len(devices) if kind == "cpu" else [device.index or 0 for device in devices], source)
+    indices = [device.index or 0 for device in devices]
+    is_count = kind == "cpu" or (kind == "xla" and indices == list(range(len(devices))))
+    choices.claim("devices", len(devices) if is_count else indices, source)
 
 
 def _refusal(given: Any, option: str, value: Any, cause: str) -> ConfigurationError:
@@ -133,7 +135,7 @@ def _ddp(given: Any, choices: Choices, source: str) -> Any:
         comm_hook=given._ddp_comm_hook,
         comm_state=given._ddp_comm_state,
         comm_wrapper=given._ddp_comm_wrapper,
-        **given._ddp_kwargs,
+        **{name: value for name, value in given._ddp_kwargs.items() if value is not None},  # LightningCLI passes all
     )
 
 

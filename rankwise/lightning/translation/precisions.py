@@ -22,6 +22,7 @@ _DELEGATED = {
     "autocast_context_manager",
     "convert_input",
     "convert_module",
+    "convert_output",  # which no Trainer calls
     "forward_context",
     "module_init_context",
     "tensor_init_context",

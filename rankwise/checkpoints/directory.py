@@ -22,7 +22,7 @@ from torch.distributed.checkpoint import _fsspec_filesystem
 
 from rankwise.checkpoints import layout, single
 from rankwise.checkpoints.deferred import Deferred, rewrite
-from rankwise.checkpoints.files import MARKER, Location, replacing
+from rankwise.checkpoints.files import DRAFT_PREFIX, MARKER, Location, replacing
 from rankwise.checkpoints.snapshot import OUTLINE, REFERENCE
 from rankwise.errors import CheckpointError
 
@@ -31,7 +31,6 @@ SAVE_PREFIX = "save-"
 
 
 def begin(root: Location, save: str) -> None:
-    (root / save).make_directory()
     for marker in (root / MARKER, root / save / MARKER):  # the second shows the ranks that they share this storage
         with replacing(marker) as stream:
             stream.write(json.dumps({"version": layout.FORMAT_VERSION}).encode())
@@ -71,7 +70,7 @@ def remove_unused_saves(root: Location) -> None:
         stored = _read_index(root).storage_data.values() if (root / INDEX).exists() else ()
         used = {each.relative_path.partition("/")[0] for each in stored}
         for name in root.names():
-            if name.startswith((SAVE_PREFIX, ".rankwise-")) and name not in used:
+            if name.startswith((SAVE_PREFIX, DRAFT_PREFIX)) and name not in used:
                 (root / name).remove()
 
 

@@ -18,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from rankwise.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
+DRAFT_PREFIX = ".rankwise-"
 MARKER = "rankwise.json"
 """The file that tells a sharded checkpoint from any other directory."""
 
@@ -109,11 +110,12 @@ class Location:
 
     @property
     def _draft_prefix(self) -> str:
-        return f".rankwise-{zlib.crc32(os.fsencode(self.name)):08x}-"  # the name itself may be as long as names get
+        return f"{DRAFT_PREFIX}{zlib.crc32(os.fsencode(self.name)):08x}-"  # the name may be the longest allowed
 
 
 def check_replaceable(target: Location) -> None:
-    if target.is_directory() and not target.is_link and (names := target.names()) and MARKER not in names:
+    names = target.names() if target.is_directory() and not target.is_link else []
+    if MARKER not in names and not all(name.startswith(DRAFT_PREFIX) for name in names):
         raise CheckpointError(
             "a directory that is not a sharded rankwise checkpoint has that name, and saving would delete what it "
             "holds. Choose another path."

@@ -17,6 +17,7 @@ from rankwise.checkpoints.restoring import Restorer
 from rankwise.checkpoints.saves import wait_for_saves
 from rankwise.checkpoints.snapshot import Snapshot
 from rankwise.errors import CheckpointError, ConfigurationError
+from rankwise.health.activity import operation
 
 if TYPE_CHECKING:
     from rankwise.strategies import Strategy
@@ -69,7 +70,16 @@ def _is_or_wraps(item: nn.Module, module: nn.Module) -> bool:
 
 
 def save(strategy: Strategy, path: PathLike, given: dict[str, Any]) -> None:
-    items = _Items.sort(strategy, given)
+    with operation("save_checkpoint", sealed=True):
+        _save(strategy, path, _Items.sort(strategy, given))
+
+
+def load(strategy: Strategy, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
+    with operation("load_checkpoint", sealed=True):
+        return _load(strategy, path, _Items.sort(strategy, given), weights_only)
+
+
+def _save(strategy: Strategy, path: PathLike, items: _Items) -> None:
     wait_for_saves(strategy)  # before the next copy of the state is made
     snapshot = Snapshot(strategy.collective) if storage.is_sharded(strategy) else None
     keep = strategy.is_rank_zero
@@ -96,8 +106,7 @@ def save(strategy: Strategy, path: PathLike, given: dict[str, Any]) -> None:
     storage.save(strategy, checkpoint, path, snapshot)
 
 
-def load(strategy: Strategy, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
-    items = _Items.sort(strategy, given)
+def _load(strategy: Strategy, path: PathLike, items: _Items, weights_only: bool) -> dict[str, Any]:
     for name, item in items.others.items():
         if not hasattr(item, "load_state_dict"):
             raise ConfigurationError(

@@ -17,6 +17,7 @@ from rankwise.checkpoints.saves import finish_saves, under_way, wait_for_saves
 from rankwise.checkpoints.snapshot import Snapshot
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
+from rankwise.health.activity import operation
 from rankwise.lightning.internals import saving
 from rankwise.rank_zero import log, rank_zero_warn
 
@@ -128,6 +129,13 @@ class Checkpoints:
             return
         if layout.OPTIMIZERS in checkpoint and not self._bridge.optimizers:
             checkpoint.update(self.from_ranks)
+        position = core.feed.after_fit  # during a fit, the loop adds its own
+        if (
+            layout.OPTIMIZERS in checkpoint
+            and position
+            and position["trainer"]["step"] == checkpoint.get("global_step")
+        ):
+            checkpoint.setdefault(layout.OURS, {}).setdefault("data", position)
         storage.complete(core, checkpoint)
         if not self._io_is_users:
             if storage_options is not None:
@@ -174,7 +182,7 @@ class Checkpoints:
     def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
         wait_for_saves(self._core)
         self._source = path
-        with reported("load", path, self._core.collective):
+        with operation("load_checkpoint", sealed=True), reported("load", path, self._core.collective):
             checkpoint: dict[str, Any] = self._read(path, weights_only)
             layout.check(checkpoint, layout.LIGHTNING_VERSION)
         return checkpoint

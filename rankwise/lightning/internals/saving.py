@@ -12,6 +12,7 @@ from rankwise.checkpoints import storage
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.saves import under_way, wait_for_saves
 from rankwise.collectives import Collective
+from rankwise.health.activity import operation
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     patches.enter_context(bridge.checkpoints.during_call())
-    if not storage.is_sharded(bridge.core):
-        return
-    if not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
+    sharded = storage.is_sharded(bridge.core)
+    if sharded and not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
         # It stays after the call: the optimizer state is still spread over the ranks then.
         trainer.save_checkpoint = _ShardedSave(trainer)
+    patches.around(trainer, "save_checkpoint", _as_one_operation)
+    if not sharded:
+        return
 
     def attach_model_callbacks(attach: Callable[[], None]) -> None:
         attach()
@@ -35,6 +38,12 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
                 patches.around(callback, "_link_checkpoint", _link_when_whole)
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", attach_model_callbacks)
+
+
+def _as_one_operation(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """So that a save on one rank alone is reported as such, and pairs up with no other collective."""
+    with operation("save_checkpoint", sealed=True):
+        return save(*args, **kwargs)
 
 
 @dataclass(eq=False, repr=False)

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 import io
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from functools import lru_cache
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from rankwise.containers import map_leaves
-from rankwise.errors import ConfigurationError, suggest
+from rankwise.errors import ConfigurationError, RankwiseError, suggest
+from rankwise.health import activity, stacks, wording
 from rankwise.health.activity import operation
 
 T = TypeVar("T")
 
 _OPERATIONS = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max", "product": "product"}
+_FOLDS: dict[str, Any] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
+_HEADER_BYTES = 16  # the tag, padded so that what follows is aligned for every dtype
+_ENCLOSED_BYTES = 496
 
 
 class Collective(ABC):
     """Communication among a group of ranks. Every rank of the group must make the same calls in the same order.
 
     Tensors stay on their device: CPU tensors travel without touching the accelerator.
+
+    A transport pairs up whatever comes next, or aborts if the sizes differ. So each call starts with an exchange of
+    one fixed size that carries the call's tag, and a small CPU tensor rides in it, which leaves one round in all.
     """
+
+    compares_tags = False
+    """True where the transport itself compares ``tag`` for dense CPU tensors, and calls ``mismatched``."""
+    tag = 0
+    """Identifies the public operation in progress and its arguments."""
+    _arguments: tuple[Any, ...] = ()
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank = rank
@@ -56,8 +71,12 @@ class Collective(ABC):
 
     def barrier(self) -> None:
         if self.is_open:
-            with operation("barrier"):
-                self._barrier()
+            with operation("barrier", self.size):
+                self._label()
+                if self.compares_tags or self.size == 1:
+                    self._barrier()
+                else:
+                    self._exchange_tags()
 
     def reduce(self, value: Any, op: str = "mean", *, sync_grads: bool = False) -> Any:
         """The reduction of a tensor, a number or a container of them. The argument is left as it was."""
@@ -73,17 +92,18 @@ class Collective(ABC):
                 total = _Sum.apply(tensor, self)
             else:
                 total = tensor.detach().clone(memory_format=torch.contiguous_format)
-                self.reduce_(total, "sum" if op == "mean" else op)
+                with operation("reduce", self.size):
+                    self._reduce(total, "sum" if op == "mean" else op, checked=True)
             reduced = total / self.size if op == "mean" else total
             return reduced if isinstance(leaf, Tensor) else reduced.item()
 
         return map_leaves(reduce_leaf, value, _is_numeric)
 
     def reduce_(self, tensor: Tensor, op: str = "mean") -> None:
-        """Reduce one tensor in place."""
+        """Reduce one tensor in place. This is for gradients, so no round is spent on checking that the ranks agree."""
         op = _operation_named(op)
-        with operation("reduce"), _contiguous(tensor) as dense:
-            self._all_reduce(dense, "sum" if op == "mean" else op)
+        with operation("reduce", self.size), _contiguous(tensor) as dense:
+            self._reduce(dense, "sum" if op == "mean" else op, checked=False)
             if op == "mean":
                 dense.div_(self.size)
 
@@ -92,28 +112,32 @@ class Collective(ABC):
 
         def gather_leaf(leaf: Tensor | float) -> Any:
             tensor = _as_tensor(leaf)
-            with operation("all_gather"):
-                return _Gather.apply(tensor, self) if sync_grads else self._all_gather(tensor.detach().contiguous())
+            with operation("all_gather", self.size):
+                return _Gather.apply(tensor, self) if sync_grads else self._gather(tensor.detach().contiguous())
 
         return map_leaves(gather_leaf, value, _is_numeric)
 
     def broadcast_(self, tensor: Tensor, src: int = 0) -> None:
-        """Overwrite one tensor with rank ``src``'s."""
+        """Overwrite one tensor with rank ``src``'s. Like ``reduce_``, it spends no round on checking."""
         self._check_source(src)
-        with operation("broadcast"), _contiguous(tensor) as dense:
-            self._broadcast(dense, src)
+        with operation("broadcast", self.size), _contiguous(tensor) as dense:
+            self._label(f"src={src}", dense.dtype, dense.shape)
+            if self._encloses(dense):
+                dense.copy_(self._exchange_tags(dense)[src])
+            else:
+                self._broadcast(dense, src)
 
     def broadcast(self, value: T, src: int = 0) -> T:
         """Rank ``src``'s picklable object."""
+        self._check_source(src)
         if self.size == 1 or not self.is_open:
             return value
-        self._check_source(src)
-        with operation("broadcast"):
+        with operation("broadcast", self.size):
             payload = _encode(value) if self.rank == src else None
-            length = torch.tensor([0 if payload is None else len(payload)], device="cpu")
-            self._broadcast(length, src)
+            self._label(f"src={src}")
+            length = self._lengths(payload)[src]
             if payload is None:
-                payload = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+                payload = torch.empty(length, dtype=torch.uint8, device="cpu")
             self._broadcast(payload, src)
         return value if self.rank == src else cast(T, self._decode(payload))
 
@@ -121,10 +145,72 @@ class Collective(ABC):
         """Every rank's picklable object, in rank order, on every rank."""
         if self.size == 1:
             return [value]
-        with operation("gather_objects"):
-            payload = _encode(value)
-            lengths = self._all_gather(torch.tensor([len(payload)], device="cpu")).flatten().tolist()
-            rows = self._all_gather(torch.nn.functional.pad(payload, (0, max(lengths) - len(payload))))
+        with operation("gather_objects", self.size):
+            self._label()
+            return self._gather_encoded(value)
+
+    def mismatched(self) -> NoReturn:
+        """Raise the error for tags that differ. Every rank calls this, and the transport must still work."""
+        operations = activity.current().open
+        name = activity.name_of(operations) or "a collective"
+        if self._arguments and operations and operations[-1].ranks is not None:  # else an engine used the transport
+            name += f" ({', '.join(str(list(each) if isinstance(each, tuple) else each) for each in self._arguments)})"
+        self.tag = 0
+        places = self._gather_encoded(f"{name} at {stacks.user_line()}")
+        message = wording.different_collectives(dict(enumerate(places)))
+        raise RankwiseError(message[0].upper() + message[1:])
+
+    def _label(self, *arguments: Any) -> None:
+        self._arguments = arguments
+        self.tag = _tag_for(activity.name_of(activity.current().open), arguments)
+
+    def _encloses(self, tensor: Tensor) -> bool:
+        return (
+            self.size > 1 and not self.compares_tags and _is_dense_cpu(tensor) and 0 < tensor.nbytes <= _ENCLOSED_BYTES
+        )
+
+    def _check_before(self, tensor: Tensor) -> None:
+        if self.size > 1 and not (self.compares_tags and _is_dense_cpu(tensor)):
+            self._exchange_tags()
+
+    def _exchange_tags(self, enclosed: Tensor | None = None) -> Tensor:
+        """Check that all ranks are in the same call, and return every rank's ``enclosed``."""
+        envelope = torch.zeros(_HEADER_BYTES + _ENCLOSED_BYTES, dtype=torch.uint8, device="cpu")
+        envelope[:4].view(torch.int32).fill_(self.tag)
+        end = _HEADER_BYTES + (0 if enclosed is None else enclosed.nbytes)
+        if enclosed is not None:
+            envelope[_HEADER_BYTES:end].view(enclosed.dtype).copy_(enclosed.reshape(-1))
+        rows = self._all_gather(envelope)
+        if any(tag != self.tag for tag in rows.view(torch.int32)[:, 0].tolist()):
+            self.mismatched()
+        if enclosed is None:
+            return rows
+        return rows[:, _HEADER_BYTES:end].view(enclosed.dtype).reshape(self.size, *enclosed.shape).contiguous()
+
+    def _reduce(self, tensor: Tensor, op: str, *, checked: bool) -> None:
+        self._label(op, tensor.dtype, tensor.shape)
+        if self._encloses(tensor):
+            tensor.copy_(_FOLDS[op](self._exchange_tags(tensor), 0))
+            return
+        if checked:
+            self._check_before(tensor)
+        self._all_reduce(tensor, op)
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        self._label(tensor.dtype, tensor.shape)
+        if self._encloses(tensor):
+            return self._exchange_tags(tensor)
+        self._check_before(tensor)
+        return self._all_gather(tensor)
+
+    def _lengths(self, payload: Tensor | None) -> list[int]:
+        length = torch.tensor([0 if payload is None else len(payload)], device="cpu")
+        return (self._all_gather(length) if self.compares_tags else self._exchange_tags(length)).flatten().tolist()
+
+    def _gather_encoded(self, value: T) -> list[T]:
+        payload = _encode(value)
+        lengths = self._lengths(payload)
+        rows = self._all_gather(torch.nn.functional.pad(payload, (0, max(lengths) - len(payload))))
         return [self._decode(row[:length]) for row, length in zip(rows, lengths, strict=True)]
 
     def _decode(self, payload: Tensor) -> Any:
@@ -173,7 +259,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, collective: Collective) -> Tensor:
         ctx.collective = collective
-        return collective._all_gather(tensor.contiguous())
+        return collective._gather(tensor.contiguous())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -185,6 +271,15 @@ def _operation_named(op: Any) -> str:
     if name not in _OPERATIONS:
         raise ConfigurationError(f"op={op!r} is not a known reduction. {suggest(name, _OPERATIONS)}")
     return _OPERATIONS[name]
+
+
+@lru_cache(maxsize=1024)
+def _tag_for(name: str, arguments: tuple[Any, ...]) -> int:
+    return zlib.crc32(repr((name, arguments)).encode()) >> 1
+
+
+def _is_dense_cpu(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _is_numeric(value: Any) -> bool:
@@ -199,7 +294,7 @@ def _as_tensor(value: Tensor | float) -> Tensor:
 
 def _encode(value: Any) -> Tensor:
     buffer = io.BytesIO()
-    torch.save(value, buffer)
+    torch.save(value, buffer, pickle_protocol=4)  # the default has no room for 4 GB, and writes bytes as text
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import secrets
 import socket
+import threading
+import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from rankwise.clusters.base import LOOPBACK, Layout
-from rankwise.errors import ConfigurationError
+from rankwise.errors import ConfigurationError, RankFailedError
 
-_stores: dict[tuple[int, str, int | None], dist.Store] = {}
+_stores: dict[object, dist.Store] = {}
+_uses: Counter[tuple[object, str]] = Counter()
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,19 +40,26 @@ def stays_on_loopback(layout: Layout) -> bool:
         return layout.address == "localhost"
 
 
+def address_of(layout: Layout) -> str:
+    """Where this rank finds rank zero."""
+    return LOOPBACK if stays_on_loopback(layout) else layout.address
+
+
+def listen(layout: Layout, port: int = 0) -> socket.socket:
+    """A listening socket that the job's ranks can reach: on loopback alone unless they are on several hosts."""
+    if stays_on_loopback(layout):
+        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+
+
 def reserve(layout: Layout) -> Seat:
     """Open rank zero's socket before the others start, so that no other job can take the port in between."""
-    if layout.topology.rank != 0 or layout.store_is_served:
+    if layout.topology.rank != 0 or layout.store_is_served or has_store(layout):
         return Seat(layout)
     try:
-        if stays_on_loopback(layout):
-            listener = socket.create_server((LOOPBACK, layout.port or 0), backlog=socket.SOMAXCONN)
-        else:
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            listener = socket.create_server(
-                ("", layout.port or 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
-            )
+        listener = listen(layout, layout.port or 0)
     except OSError as error:
         raise ConfigurationError(
             f"Rank 0 cannot listen on port {layout.port}: {error.strerror}. Set MASTER_PORT to a free port"
@@ -57,20 +70,88 @@ def reserve(layout: Layout) -> Seat:
 
 def open_store(seat: Seat, timeout: float) -> dist.Store:
     """The job's store. It lives as long as the process, so that later process groups can meet there too."""
-    layout = seat.layout
-    key = (os.getpid(), layout.address, layout.port)
+    key = _key(seat.layout)
     if key not in _stores:
-        seat = seat if seat.listener else reserve(layout)
+        seat = seat if seat.listener else reserve(seat.layout)
         layout, listener = seat.layout, seat.listener
         assert layout.port is not None
+        address = layout.address if layout.store_is_served else address_of(layout)
+        if listener is None:
+            _await_listener(layout, address, timeout)
         store = dist.TCPStore(
-            LOOPBACK if stays_on_loopback(layout) and not layout.store_is_served else layout.address,
+            address,
             layout.port,
             is_master=listener is not None,
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
+            multi_tenant=True,  # a user's own init_process_group() on MASTER_PORT then shares this server
             master_listen_fd=listener.detach() if listener else None,
         )
-        # torchrun's store outlives a restart, and holds the dead ranks' addresses.
-        _stores[key] = dist.PrefixStore(f"rankwise/attempt{layout.attempt}", store)
+        attempt = _name_attempt(store, layout) if layout.store_is_served else ""
+        _stores[key] = dist.PrefixStore(f"rankwise{attempt}", store)
+    _stores[key].set_timeout(timedelta(seconds=timeout))
     return _stores[key]
+
+
+def fresh_store(seat: Seat, purpose: str, timeout: float) -> dist.Store:
+    """An unused part of the job's store, the same for each rank's nth call with this ``purpose``."""
+    use = (_key(seat.layout), purpose)
+    _uses[use] += 1
+    return dist.PrefixStore(f"{purpose}{_uses[use]}", open_store(seat, timeout))
+
+
+def has_store(layout: Layout) -> bool:
+    return _key(layout) in _stores
+
+
+def _key(layout: Layout) -> object:
+    return os.getpid(), layout.topology.rank, layout.address, layout.port  # ranks may be threads, or forks
+
+
+def _await_listener(layout: Layout, address: str, timeout: float) -> None:
+    """torch would retry too, but with long pauses and pages of C++ stack traces."""
+    deadline, pause = time.monotonic() + timeout, _POLL_SECONDS
+    while True:
+        try:
+            with socket.create_connection((address, layout.port), timeout=min(timeout, 10)) as probe:
+                if probe.getsockname() != probe.getpeername():  # TCP lets a socket connect to itself
+                    return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RankFailedError(
+                    f"rank {layout.topology.rank} timed out: rank 0 is missing. It was awaited for {timeout:g} s at "
+                    f"{address}:{layout.port} ({error}). Check that it was started, and that MASTER_ADDR and "
+                    "MASTER_PORT name its host on every node.",
+                    0,
+                ) from None
+        time.sleep(pause)
+        pause = min(1.0, pause * 1.3)
+
+
+def _name_attempt(store: dist.Store, layout: Layout) -> str:
+    """A name that no earlier attempt had: torchrun's store outlives a restart, and holds the dead ranks' addresses.
+
+    Its restart count will not do, since each agent has its own. A new ticket can be answered only by a live rank zero.
+    """
+    if layout.topology.rank != 0:
+        name = store.get(f"rankwise/ticket{store.add('rankwise/tickets', 1)}").decode()
+        store.add(f"rankwise/{name}", 1)
+        return name
+    name, own = secrets.token_hex(8), store.clone()
+
+    def answer_tickets() -> None:
+        answered = 0
+        while threading.main_thread().is_alive() and own.add(f"rankwise/{name}", 0) < layout.topology.world_size - 1:
+            drawn = own.add("rankwise/tickets", 0)
+            for ticket in range(answered + 1, drawn + 1):
+                own.set(f"rankwise/ticket{ticket}", name)
+            answered = drawn
+            time.sleep(_POLL_SECONDS)
+
+    threading.Thread(target=answer_tickets, name="rankwise-rendezvous", daemon=True).start()
+    return name
+
+
+def fetch(store: dist.Store, key: str) -> str:
+    """Wait for a key. Called through here, the watchdog sees that the rank is waiting."""
+    return store.get(key).decode()

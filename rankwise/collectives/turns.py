@@ -1,64 +1,122 @@
 """Letting some ranks go first, with or without a process group."""
 
-import itertools
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rankwise.clusters.base import Request, Topology
+from rankwise.clusters.base import Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
-from rankwise.clusters.membership import Membership
+from rankwise.clusters.membership import Membership, own_environment
 from rankwise.collectives.base import Collective
-from rankwise.collectives.rendezvous import Seat, open_store
-from rankwise.errors import RankFailedError
+from rankwise.collectives.rendezvous import Seat, fresh_store
+from rankwise.errors import ConfigurationError, RankFailedError
+from rankwise.health.activity import operation
 from rankwise.options import Options
 
-_joined = threading.local()
-_turns = itertools.count()
+_thread = threading.local()
 
 
 def note_joined(collective: Collective, topology: Topology) -> None:
     """Record the job that the calling thread is a rank of."""
-    _joined.job = (collective, topology)
+    _thread.job = (os.getpid(), collective, topology)
 
 
 @contextmanager
 def leaders_first(*, per_node: bool) -> Iterator[None]:
-    collective, topology = getattr(_joined, "job", (None, None))
-    if collective is None or not collective.is_open:
-        with _through_store(per_node):
-            yield
+    if getattr(_thread, "in_turn", False):  # an inner block's end would let the others in early
+        yield
         return
-    leads = (topology.local_rank if per_node else topology.rank) == 0
-    if not leads:
-        collective.barrier()
-    yield
-    if leads:
-        collective.barrier()
+    pid, collective, topology = getattr(_thread, "job", (None, None, None))
+    joined = collective is not None and pid == os.getpid() and collective.is_open
+    _thread.in_turn = True
+    try:
+        with _through_group(collective, topology, per_node) if joined else _through_store(per_node):
+            yield
+    finally:
+        _thread.in_turn = False
 
 
 @contextmanager
-def _through_store(per_node: bool) -> Iterator[None]:
-    membership = Membership.read(os.environ)
-    layout = membership.layout if membership else detect_cluster(os.environ)[0].layout(os.environ, Request())
-    if not layout.external or layout.topology.world_size == 1:
-        yield  # the ranks that we start ourselves begin only after their leader has passed this point
-        return
-    topology = layout.topology
-    store = open_store(Seat(layout), Options.parse({}, os.environ).timeout)
-    key = f"turn{next(_turns)}/{topology.node_rank if per_node else 0}"
-    if (topology.local_rank if per_node else topology.rank) != 0:
-        if failure := store.get(key).decode():
-            raise RankFailedError(failure)
-        store.set(f"{key}/seen{topology.rank}", "")
+def _through_group(collective: Collective, topology: Topology, per_node: bool) -> Iterator[None]:
+    def meet(failure: str = "") -> list[str]:
+        with operation("rank_zero_first", sealed=True):
+            return collective.gather_objects(failure)
+
+    if not _leads(topology, per_node):
+        _raise_first(meet())
         yield
         return
     try:
         yield
-    except BaseException as error:
-        store.set(key, f"rank {topology.rank} failed inside rank_zero_first: {error!r}")
+    except Exception as error:
+        meet(_describe(error, topology))
         raise
-    store.set(key, "")
-    if not per_node:  # rank zero may serve the store, so it must not exit before the others have read it
-        store.wait([f"{key}/seen{rank}" for rank in range(1, topology.world_size)])
+    _raise_first(meet())
+
+
+@contextmanager
+def _through_store(per_node: bool) -> Iterator[None]:
+    layout = _running_job(per_node)
+    if layout is None:
+        yield
+        return
+    topology = layout.topology
+    store = fresh_store(Seat(layout), f"turn{topology.world_size}-", Options.parse({}, os.environ).timeout)
+    key = f"node{topology.node_rank if per_node else 0}"
+    failure = ""
+    try:
+        if not _leads(topology, per_node):
+            with operation("rank_zero_first"):
+                failure = store.get(key).decode()
+            store.set(f"seen{topology.rank}", "")
+            if failure:
+                raise RankFailedError(failure, topology.rank - topology.local_rank if per_node else 0)
+        yield
+    except BaseException as error:
+        failure = _describe(error, topology)
+        raise
+    finally:
+        if _leads(topology, per_node):
+            store.set(key, failure)
+            store.set(f"seen{topology.rank}", "")
+            if topology.rank == 0 and not layout.store_is_served and not failure:  # our exit would take the store along
+                store.wait([f"seen{rank}" for rank in range(topology.world_size)])
+
+
+def _running_job(per_node: bool) -> Layout | None:
+    """None where there is nobody to wait for: the ranks that we start begin only after their leader has got here."""
+    env = own_environment(os.environ)
+    if (membership := Membership.read(env)) is not None:
+        return None if membership.pending else membership.layout
+    cluster = detect_cluster(env)[0]
+    if cluster.name == "local":
+        if per_node or env.get("NODE_RANK", "0") in ("", "0"):
+            return None
+        raise ConfigurationError(
+            f"rank_zero_first() was entered on NODE_RANK={env['NODE_RANK']} before the launch, when the nodes do not "
+            "know each other yet. Move it into the launched function or into setup(), or pass per_node=True."
+        )
+    layout = cluster.layout(env, Request())
+    if layout.topology.world_size == 1 or (not layout.external and (per_node or layout.topology.num_nodes == 1)):
+        return None
+    if layout.port is None:
+        raise ConfigurationError(
+            f"rank_zero_first() was entered before the launch, and {cluster.name} gives the ranks no address to meet "
+            "at. Move it into the launched function or into setup(), or set MASTER_ADDR and MASTER_PORT."
+        )
+    return layout
+
+
+def _leads(topology: Topology, per_node: bool) -> bool:
+    return (topology.local_rank if per_node else topology.rank) == 0
+
+
+def _describe(error: BaseException, topology: Topology) -> str:
+    return f"rank {topology.rank} failed inside rank_zero_first: {type(error).__name__}: {error}"
+
+
+def _raise_first(failures: list[str]) -> None:
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise RankFailedError(failure, rank)

@@ -1,13 +1,191 @@
-"""What runs beside a rank while it works."""
+"""What runs beside a rank while it works. One watchdog serves a process for as long as its job lasts."""
 
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import sys
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
+import torch.distributed as dist
+
+from rankwise.collectives import rendezvous
 from rankwise.collectives.rendezvous import Seat
+from rankwise.errors import RankFailedError
+from rankwise.health import causes
+from rankwise.health.activity import job_is_lost, operation
+from rankwise.health.causes import Cause
+from rankwise.health.diagnosis import Limits
+from rankwise.health.hub import Hub
+from rankwise.health.preemption import Preempted
+from rankwise.health.probe import Probe
+from rankwise.health.watchdog import Keeper, Watchdog
 from rankwise.options import Options
+
+
+@dataclass
+class _Process:
+    keeper: Keeper = field(default_factory=Keeper)
+    watchdog: Watchdog | None = None
+    hub: Hub | None = None
+    hears_signals: bool = False
+    earlier_error: BaseException | None = None
+    """What ``sys.last_value`` held before the job, as it does in a notebook after any failed cell."""
+    ended: object = None
+    """Keeps the connections open until the process is gone, which is how other nodes learn that its port is free."""
+
+
+_process = _Process()
+
+
+def keep_with(keeper: Keeper) -> None:
+    """Called by the launcher of this process, before the work."""
+    _process.keeper = keeper
+    if _process.watchdog is not None:
+        _process.watchdog.keeper = keeper
+
+
+def current_watchdog() -> Watchdog | None:
+    return _process.watchdog
 
 
 @contextmanager
 def supervised(seat: Seat, options: Options) -> Iterator[None]:
     """Entered on every rank before it joins the others, and left when its work has returned or raised."""
-    yield
+    layout = seat.layout
+    if layout.topology.world_size == 1 or seat.is_thread or layout.port is None:
+        yield
+        return
+    limits = Limits(timeout=options.timeout, report_after=options.report_after, world_size=layout.topology.world_size)
+    address = f"{rendezvous.address_of(layout)}:{layout.port}"
+    is_new = _process.watchdog is None
+    watchdog = _process.watchdog = _process.watchdog or Watchdog(layout.topology.rank, limits, address, _process.keeper)
+    if is_new:
+        _process.earlier_error = getattr(sys, "last_value", None)
+        atexit.register(leave)
+    watchdog.limits, watchdog.probe = limits, Probe(limits.world_size)
+    if _process.hub is not None:
+        _process.hub.limits = limits
+    if watchdog.working:  # a launch inside a launch
+        yield
+        return
+    _begin(watchdog)
+    try:
+        with _hearing_interrupts(watchdog):
+            if is_new:
+                _connect(watchdog, seat, address)
+            yield
+    except BaseException as error:
+        if is_orderly(error):
+            raise
+        own = causes.raised(error, watchdog.rank, watchdog.launch)
+        cause = watchdog.first_cause(own)
+        watchdog.told = True
+        if own.kind != "echo" or cause.details == own.details:
+            raise
+        raise cause.error() from None
+    finally:
+        watchdog.working = False
+        watchdog.ring()
+
+
+def is_orderly(error: BaseException) -> bool:
+    return isinstance(error, Preempted) or (isinstance(error, SystemExit) and not error.code)
+
+
+def leave() -> None:
+    """End this process's part in the job."""
+    watchdog = _process.watchdog
+    if watchdog is None:
+        return
+    uncaught = getattr(sys, "last_value", None)
+    if uncaught is not None and uncaught is not _process.earlier_error and not watchdog.lost:
+        known = watchdog.cause if watchdog.told else None
+        cause = replace(known or causes.raised(uncaught, watchdog.rank, watchdog.launch), fatal=True)
+        watchdog.first_cause(cause)
+        watchdog.wait_until(lambda: watchdog.lost, 2)
+        watchdog.told = True
+    watchdog.finished = True
+    watchdog.ring()
+    try:
+        _process.keeper.at_exit(watchdog)
+    finally:
+        watchdog.close()
+        _process.ended, _process.watchdog, _process.hub = (watchdog, _process.hub), None, None
+        job_is_lost.clear()
+
+
+def _begin(watchdog: Watchdog) -> None:
+    if watchdog.cause is not None and watchdog.cause.launch <= watchdog.launch:
+        # Until every rank has left the launch that failed, our collectives could pair up with its last ones.
+        watchdog.wait_until(lambda: watchdog.recovered or watchdog.lost, watchdog.limits.timeout)
+        if watchdog.recovered and not watchdog.lost and watchdog.cause.launch <= watchdog.launch:
+            watchdog.cause = None
+    if watchdog.lost:
+        watchdog.told = True
+        raise RankFailedError(
+            f"The ranks of this job are gone, so it cannot launch again. Go on with devices=1, or use "
+            f"launcher='spawn', which starts new ranks for each call.\n{watchdog.lost.last_line}",
+            watchdog.lost.rank,
+        )
+    watchdog.launch, watchdog.working = watchdog.launch + 1, True
+    watchdog.ring()
+
+
+def _connect(watchdog: Watchdog, seat: Seat, address: str) -> None:
+    layout = seat.layout
+    with operation("rendezvous"):
+        if dist.is_initialized() and seat.listener is None and not rendezvous.has_store(layout):
+            store = dist.distributed_c10d._get_default_store()  # the user's own group may hold the port
+        else:
+            store = rendezvous.open_store(seat, watchdog.limits.timeout)
+        if watchdog.rank == 0:
+            hub = _process.hub = Hub(rendezvous.listen(layout), watchdog.limits, address)
+            store.set("rankwise/watchdog", json.dumps([hub.port, hub.token]))
+        port, token = json.loads(rendezvous.fetch(store, "rankwise/watchdog"))
+    try:
+        watchdog.connect((rendezvous.address_of(layout), port), token)
+    except OSError as error:
+        watchdog.hub_left = True
+        warnings.warn(
+            f"rank {watchdog.rank} cannot reach the watchdog at {layout.address}:{port} ({error}), so reports will "
+            "count it as missing. Let the nodes reach each other's ports.",
+            stacklevel=1,
+        )
+
+
+@contextmanager
+def _hearing_interrupts(watchdog: Watchdog) -> Iterator[None]:
+    """Let the watchdog see Ctrl-C while this thread is inside a collective, unless an event loop has the hook."""
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.set_wakeup_fd(watchdog.bell.fileno(), warn_on_full_buffer=False)
+        _process.hears_signals = previous == -1
+        if previous != -1:
+            signal.set_wakeup_fd(previous)
+    try:
+        yield
+    finally:
+        _stop_hearing()
+
+
+def _stop_hearing() -> None:
+    if _process.hears_signals:
+        _process.hears_signals = False
+        with suppress(ValueError):
+            signal.set_wakeup_fd(-1)
+
+
+def _forget_in_fork() -> None:
+    _stop_hearing()
+    if job_is_lost.is_set():
+        job_is_lost.clear()
+    _process.keeper, _process.watchdog, _process.hub = Keeper(), None, None
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

@@ -1,9 +1,11 @@
 """The interface of a launcher."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from rankwise.clusters.membership import forget_other_jobs
 from rankwise.collectives.rendezvous import Seat
 from rankwise.plan import Plan
 
@@ -25,4 +27,5 @@ class InProcess(Launcher):
     """Starts nothing: the job has one rank, or something else has started them all."""
 
     def launch(self, plan: Plan, work: Work) -> Any:
+        forget_other_jobs(os.environ)
         return work(Seat(plan.layout))

@@ -1,54 +1,219 @@
 """The caller is the node's first rank, and the others run its script again."""
 
+from __future__ import annotations
+
 import atexit
+import ctypes
+import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
-from rankwise.clusters.membership import Membership
+import torch.distributed as dist
+
+from rankwise.clusters.membership import Membership, forget_other_jobs
 from rankwise.collectives.rendezvous import Seat, reserve
+from rankwise.errors import ConfigurationError
+from rankwise.health import causes, supervision
+from rankwise.health.causes import Cause
+from rankwise.health.hub import say
+from rankwise.health.preemption import stop_signals
+from rankwise.health.watchdog import GRACE_SECONDS, Keeper, Watchdog
+from rankwise.health.wire import signal_on_input
+from rankwise.launchers import command, history, parcels
 from rankwise.launchers.base import Launcher, Work
+from rankwise.launchers.lifeline import Lifeline
 from rankwise.plan import Plan
 
-_children: dict[int, subprocess.Popen[bytes]] = {}
+_HANDOVER = "RANKWISE_HANDOVER"
+_ARRIVED = b"\1"
+_leaders: dict[int, _Leader] = {}
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The descriptors that a sibling inherits."""
+
+    lifeline: int
+    arrivals: int
+    """A file in which each sibling marks, at its local rank, that it has reached the launch."""
+    history: int | None
+    spans: list[tuple[int, int]]
+
+    @classmethod
+    def read(cls) -> Handover:
+        return cls(**json.loads(os.environ[_HANDOVER]))
 
 
 class Script(Launcher):
     def launch(self, plan: Plan, work: Work) -> Any:
         membership = Membership.read(os.environ)
-        seat = Seat(membership.layout) if membership else _start_siblings(plan)
-        try:
-            return work(seat)
-        except BaseException:
-            _kill_children()
-            raise
+        if membership is None:
+            return work(_lead(plan))
+        if membership.pending:
+            supervision.keep_with(_Sibling(membership))
+            os.environ.update(replace(membership, pending=False).variables())
+        return work(Seat(membership.layout))
 
 
-def _start_siblings(plan: Plan) -> Seat:
-    seat = reserve(plan.layout)
-    for local_rank in range(1, seat.layout.topology.local_size):
-        layout = replace(seat.layout, topology=seat.layout.topology.sibling(local_rank))
-        env = os.environ | Membership(plan.cluster, layout).variables()
-        _children[layout.topology.rank] = subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=env)
-    threading.Thread(target=_watch_children, daemon=True).start()
-    atexit.register(lambda: [child.wait() for child in _children.values()])
+def _lead(plan: Plan) -> Seat:
+    layout = plan.layout
+    if (earlier := _leaders.pop(os.getpid(), None)) is not None:  # the previous job of a Hydra sweep
+        if layout.topology.num_nodes > 1:
+            raise ConfigurationError(
+                "A Hydra sweep on several nodes cannot start new ranks for each job, since they would need a new port. "
+                "Start the ranks with srun or torchrun, or pass launcher='spawn'."
+            )
+        earlier.retire()
+        layout = replace(layout, port=None)
+    forget_other_jobs(os.environ)
+    handed = history.for_siblings()
+    seat = reserve(layout)
+    leader = _leaders[os.getpid()] = _Leader(plan, seat, *handed)
+    supervision.keep_with(leader)
     return seat
 
 
-def _watch_children() -> None:
-    while True:
-        for rank, child in list(_children.items()):
-            if child.poll():
-                _kill_children()
-                print(f"rank {rank} ended with status {child.returncode}", file=sys.stderr, flush=True)
-                os._exit(1)
-        time.sleep(0.2)
+class _Leader(Keeper):
+    """Starts the node's other ranks, ends them when the job is lost, and exits last."""
+
+    def __init__(self, plan: Plan, seat: Seat, history_file: int | None, spans: list[tuple[int, int]]) -> None:
+        self._rank = seat.layout.topology.rank
+        self._orderly = {0, *(128 + number for number in stop_signals(plan.options))}
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._lifelines: list[Lifeline] = []
+        self._lost_at: float | None = None
+        self._retiring = False
+        self._arrivals = parcels.scratch_file()
+        arguments, folder = command.rerun()
+        for local_rank in range(1, seat.layout.topology.local_size):
+            layout = replace(seat.layout, topology=seat.layout.topology.sibling(local_rank))
+            lifeline = Lifeline()
+            env = os.environ | Membership(plan.cluster, layout, pending=True).variables()
+            env[_HANDOVER] = json.dumps(vars(Handover(lifeline.far_end, self._arrivals.fileno(), history_file, spans)))
+            inherited = [lifeline.far_end, self._arrivals.fileno(), *([] if history_file is None else [history_file])]
+            child = subprocess.Popen(arguments, cwd=folder, env=env | {"PWD": folder}, pass_fds=inherited)
+            lifeline.tie(child.pid)
+            self._children[layout.topology.rank] = child
+            self._lifelines.append(lifeline)
+        self._watcher = threading.Thread(target=self._watch, name="rankwise-siblings", daemon=True)
+        self._watcher.start()
+        atexit.register(self._kill)  # for a launch that fails before it has a watchdog
+
+    def job_is_lost(self, cause: Cause) -> None:
+        self._lost_at = self._lost_at or time.monotonic()
+        for lifeline in self._lifelines:
+            lifeline.tug()  # ends those that have not joined yet, and tells the others that we are awake
+
+    def at_exit(self, watchdog: Watchdog) -> None:
+        try:
+            self._watcher.join()
+        except KeyboardInterrupt:
+            self._kill()
+            watchdog.learn(causes.interrupted(self._rank))
+        if (cause := watchdog.lost) is not None:
+            say(cause.last_line if watchdog.told else str(cause.error()))
+            if not (watchdog.told or self._retiring):
+                _exit_with_failure()
+
+    def abandon(self, cause: Cause, rank: int) -> NoReturn:
+        self._kill()
+        super().abandon(cause, 0)
+
+    def retire(self) -> None:
+        self._retiring = True
+        watchdog = supervision.current_watchdog()
+        supervision.leave()
+        self._kill()
+        for lifeline in self._lifelines:
+            lifeline.cut()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if watchdog is not None and watchdog.lost and not watchdog.told:
+            raise watchdog.lost.error()
+
+    def _watch(self) -> None:
+        running = dict(self._children)
+        while running:
+            time.sleep(0.05)
+            if self._lost_at is not None and time.monotonic() - self._lost_at > GRACE_SECONDS + 1:
+                self._kill()
+            for rank, child in list(running.items()):
+                if (status := child.poll()) is not None:
+                    del running[rank]
+                    self._note_exit(rank, status)
+
+    def _note_exit(self, rank: int, status: int) -> None:
+        watchdog = supervision.current_watchdog()
+        cause = causes.died(rank, status)
+        has_joined = os.pread(self._arrivals.fileno(), 1, rank - self._rank) == _ARRIVED
+        if self._lost_at is not None or (status in self._orderly and has_joined):
+            return
+        if not has_joined:
+            cause = replace(cause, kind="stuck", summary=f"{cause.summary} That was before it reached the launch.")
+        if watchdog is None:  # an engine's own rendezvous is waiting for that rank
+            self.abandon(cause, self._rank)
+        watchdog.declare(cause)
+        if not watchdog.wait_until(lambda: watchdog.lost, 3):
+            watchdog.learn(cause)
+
+    def _kill(self) -> None:
+        self._lost_at = self._lost_at or time.monotonic()
+        for child in self._children.values():
+            child.kill()
+        for child in self._children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(GRACE_SECONDS)
 
 
-def _kill_children() -> None:
-    while _children:
-        _children.popitem()[1].kill()
+class _Sibling(Keeper):
+    """Leaves the last word to its leader, and has it only if the leader cannot."""
+
+    def __init__(self, membership: Membership) -> None:
+        topology = membership.layout.topology
+        self._leader, self._leader_pid = topology.sibling(0).rank, os.getppid()
+        self._speaks = topology.local_rank == 1
+        self._leader_knows = threading.Event()
+        handover = Handover.read()
+        lifeline = handover.lifeline
+        os.pwrite(handover.arrivals, _ARRIVED, topology.local_rank)
+        del os.environ[_HANDOVER]
+        os.set_inheritable(lifeline, False)
+        signal_on_input(lifeline, os.getpid(), signal.SIGCONT)  # from here on, there is time to say why we end
+        threading.Thread(target=self._follow, args=(lifeline,), name="rankwise-lifeline", daemon=True).start()
+
+    def at_exit(self, watchdog: Watchdog) -> None:
+        if watchdog.lost:
+            self._see_leader_out(watchdog.lost)
+
+    def abandon(self, cause: Cause, rank: int) -> NoReturn:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        self._see_leader_out(cause)
+        os._exit(1)
+
+    def _see_leader_out(self, cause: Cause) -> None:
+        if not self._leader_knows.wait(3) and self._speaks:
+            if os.getppid() == self._leader_pid:  # it holds the GIL, so its own watchdog cannot run
+                os.kill(self._leader_pid, signal.SIGKILL)
+            self._leader_knows.wait(3)  # in vain: the lifeline's thread ends us
+
+    def _follow(self, lifeline: int) -> None:
+        while os.read(lifeline, 1):
+            self._leader_knows.set()
+        watchdog = supervision.current_watchdog()
+        if self._speaks:
+            say(str((watchdog.lost if watchdog and watchdog.lost else causes.died(self._leader)).error()))
+        os._exit(1)
+
+
+def _exit_with_failure() -> None:
+    """Set the exit status from an exit handler. ``os._exit`` would skip the other handlers, and lose unflushed files."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

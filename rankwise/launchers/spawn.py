@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-import io
+import ctypes
+import itertools
 import multiprocessing
+import multiprocessing.process
 import os
+import pickle
+import signal
 import sys
-import traceback
-from collections.abc import Callable
-from dataclasses import replace
-from multiprocessing.connection import Connection, wait
+from abc import abstractmethod
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from rankwise.collectives.rendezvous import Seat, reserve
-from rankwise.errors import ConfigurationError, RankFailedError
+from rankwise.clusters.membership import Membership
+from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.health import stacks
+from rankwise.launchers import fork_server, history, parcels, streams, worker
 from rankwise.launchers.base import Launcher, Work
+from rankwise.launchers.crew import Crew, Start
 from rankwise.launchers.inheritance import Inheritance
+from rankwise.launchers.script import Handover
+from rankwise.launchers.worker import Descriptors, Orders
 from rankwise.plan import Plan
 
 # Importing these opens no device, so the fork server can do it once for all ranks and all launches.
-_PRELOADABLE = ("lightning.pytorch", "pytorch_lightning")
+_PRELOADABLE = ("lightning.pytorch", "pytorch_lightning", "rankwise.lightning.bridge")
 _preloaded = ["rankwise.connector", "torch._dynamo"]
+_replays = itertools.count()
+_OMP_PAUSE_HARD = 2
 
 
 def preload(*modules: str) -> None:
-    """Have the fork server import ``modules`` too. Works until the first spawn."""
+    """Have the fork server import ``modules`` too."""
     _preloaded.extend(modules)
 
 
-class Spawn(Launcher):
-    """Each rank is forked from a clean server process and gets a pickled copy of the work."""
-
+class _Copies(Launcher):
     caller_is_rank = False
+
+    @abstractmethod
+    def _starter(self, work: Work, crew: Crew) -> Start: ...
 
     def launch(self, plan: Plan, work: Work) -> Any:
         if getattr(multiprocessing.current_process(), "_inheriting", False):
@@ -41,96 +52,106 @@ class Spawn(Launcher):
                 "A spawned rank imported your script, which then launched ranks again. "
                 'Put the code that starts training under `if __name__ == "__main__":`.'
             )
+        membership = Membership.read(os.environ)
+        if membership is not None and membership.pending:
+            handover = Handover.read()
+            return history.replay(handover.history, handover.spans, next(_replays))
+        if membership is not None and plan.world_size > 1:
+            raise ConfigurationError(
+                f"launcher={plan.launcher!r} was planned before this process became rank "
+                f"{membership.layout.topology.rank} of a job, so every rank would now start ranks of its own. "
+                "Create this Trainer or strategy after the earlier one has run: it then uses the same ranks."
+            )
+        with Crew(plan) as crew:
+            try:
+                start = self._starter(work, crew)
+                result = crew.run(_orders(plan), start)
+            except RankwiseError as error:
+                history.record_failure(error)
+                raise
+            history.record(result)
+            return parcels.unpack(result)
+
+
+class Spawn(_Copies):
+    """Each rank is forked from a clean server process and gets a pickled copy of the work."""
+
+    def _starter(self, work: Work, crew: Crew) -> Start:
+        packed = crew.enter_context(parcels.scratch_file())
         try:
-            pickled = _PickledWork(_dumps(work))
+            parcels.pack(work, packed.fileno())
         except Exception as error:
             raise ConfigurationError(
                 f"launcher='spawn' sends the model, data and callbacks to each rank, but pickling failed: {error}. "
                 "Define them at the top level of a module, or use strategy='ddp' or 'ddp_fork'."
             ) from error
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([*_preloaded, *(name for name in _PRELOADABLE if name in sys.modules)])
-        return _run_ranks(context.Process, plan, pickled)
+        sys.modules["__mp_main__"] = sys.modules["__main__"]  # the script's name in the ranks, and so in their result
+        modules = [*_preloaded, *(name for name in _PRELOADABLE if name in sys.modules)]
+
+        def start(orders: Orders, descriptors: Descriptors) -> Any:
+            with parcels.scratch_file() as file:
+                pickle.dump(orders, file)
+                file.flush()
+                given = [each for each in descriptors if each is not None]
+                return fork_server.fork(modules, [file.fileno(), packed.fileno(), *given])
+
+        return start
 
 
-class Fork(Launcher):
+class Fork(_Copies):
     """Each rank is a fork of the caller, so nothing needs to pickle: this works in notebooks."""
 
-    caller_is_rank = False
-
-    def launch(self, plan: Plan, work: Work) -> Any:
+    def _starter(self, work: Work, crew: Crew) -> Start:
         if torch.cuda.is_initialized():
             raise ConfigurationError(
                 "launcher='fork' cannot start ranks, because this process has already used CUDA. "
                 "Restart it and keep tensors on the CPU until training starts, or use strategy='ddp' in a script."
             )
-        return _run_ranks(multiprocessing.get_context("fork").Process, plan, work)
+        files = streams.open_files()
+        streams.flush(files)  # or each rank would write the caller's buffered text again
 
-
-class _PickledWork:
-    """Copies tensors. multiprocessing's own pickler would make the ranks share them, weights included."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __call__(self, seat: Seat) -> Any:
-        work, self._data = _loads(self._data), b""
-        return work(seat)
-
-
-def _run_ranks(make_process: Callable[..., Any], plan: Plan, work: Work) -> Any:
-    first = reserve(plan.layout)
-    inheritance = Inheritance.capture()
-    processes: dict[Connection, tuple[int, Any]] = {}
-    results = {}
-    try:
-        for local_rank in range(first.layout.topology.local_size):
-            layout = replace(first.layout, topology=first.layout.topology.sibling(local_rank))
-            seat = first if local_rank == 0 else Seat(layout)
-            receiver, sender = multiprocessing.Pipe(duplex=False)
-            process = make_process(target=_rank_main, args=(work, seat, inheritance, sender))
+        def start(orders: Orders, descriptors: Descriptors) -> Any:
+            _end_openmp_threads()
+            arguments = (orders, descriptors, work, crew.handlers, files)
+            process = multiprocessing.get_context("fork").Process(target=worker.run_forked, args=arguments)
             process.start()
-            sender.close()
-            processes[receiver] = (layout.topology.rank, process)
-        while pending := [receiver for receiver, (rank, _) in processes.items() if rank not in results]:
-            for ready in wait(pending):
-                assert isinstance(ready, Connection)
-                rank, process = processes[ready]
-                try:
-                    failure, results[rank] = _loads(ready.recv_bytes())
-                except EOFError:
-                    process.join()
-                    failure = f"it ended with status {process.exitcode}"
-                if failure:
-                    raise RankFailedError(f"rank {rank} failed:\n{failure}", rank)
-    finally:
-        if first.listener:
-            first.listener.close()
-        for _, process in processes.values():
-            process.kill()
-            process.join()
-    return results[first.layout.topology.rank]
+            return process
+
+        return start
 
 
-def _rank_main(work: Work, seat: Seat, inheritance: Inheritance, sender: Connection) -> None:
-    try:
-        inheritance.restore()
-        result = work(seat)
-        message = _dumps((None, result if seat.layout.topology.local_rank == 0 else None))
-    except BaseException:
-        message = _dumps((traceback.format_exc(), None))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    sender.send_bytes(message)
-    multiprocessing.parent_process().join()  # type: ignore[union-attr]
-    os._exit(0)
+def _orders(plan: Plan) -> Orders:
+    requeue_signal = plan.options.requeue_signal
+    return Orders(
+        layout=plan.layout,
+        env=dict(os.environ),
+        script=_script(),
+        inheritance=Inheritance(),
+        launch_site=stacks.user_line(),
+        # Kept until the rank can act on it. SIGTERM is not: it must end a rank that hangs while starting.
+        held_signals=frozenset({requeue_signal} - {signal.SIGTERM} if requeue_signal else ()),
+    )
 
 
-def _dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
+def _script() -> dict[str, Any]:
+    main = sys.modules["__main__"]
+    found = {
+        "sys_path": fork_server.search_path(),
+        "sys_argv": sys.argv,
+        "dir": os.getcwd(),
+        "authkey": bytes(multiprocessing.current_process().authkey),  # for the caller's Manager proxies
+    }
+    if (spec := getattr(main, "__spec__", None)) is not None:
+        return found | {"init_main_from_name": spec.name}
+    first_folder: str = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
+    path = os.path.join(first_folder, getattr(main, "__file__", None) or "")
+    return found | {"init_main_from_path": os.path.normpath(path)} if os.path.isfile(path) else found
 
 
-def _loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+def _end_openmp_threads() -> None:
+    """A fork has none of libgomp's threads, but waits for them for ever. They come back when they are next needed."""
+    with suppress(OSError):
+        mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+        for library in (path for path in mapped if "libgomp" in os.path.basename(path)):
+            with suppress(OSError, AttributeError):
+                ctypes.CDLL(library).omp_pause_resource_all(_OMP_PAUSE_HARD)

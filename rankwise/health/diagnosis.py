@@ -1,0 +1,180 @@
+"""From all ranks' heartbeats to a report or a verdict. Pure, and linear in the number of ranks."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rankwise.health.causes import Cause
+from rankwise.health.probe import GROUP_PREFIX, Status
+from rankwise.health.wording import different_collectives, grouped, name_ranks
+
+_SETTLE_SECONDS = 5.0
+_POINT_TO_POINT = ("send", "recv")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    timeout: float
+    report_after: float
+    world_size: int
+
+    @property
+    def interval(self) -> float:
+        """Seconds between heartbeats. Rank zero hears at most some hundreds a second, however large the job."""
+        return max(0.02, min(1.0, self.timeout / 10, self.report_after / 5)) * max(1, self.world_size / 256)
+
+    @property
+    def silence(self) -> float:
+        """Seconds after which a rank counts as not answering."""
+        return 4 * self.interval
+
+    @property
+    def settle(self) -> float:
+        return min(_SETTLE_SECONDS, self.report_after)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """The job as one process sees it."""
+
+    statuses: Mapping[int, Status]
+    silent: Mapping[int, float] = field(default_factory=dict)
+    """The ranks that have stopped answering, and for how many seconds."""
+    absent: Iterable[int] = ()
+    """The ranks that have never joined."""
+    address: str = ""
+
+    def waits(self) -> dict[int, float]:
+        """The ranks that wait for others, and for how long."""
+        lowest = _lowest_counts(self.statuses.values())
+        awaits_only_silent = all(status.finished or rank in self.silent for rank, status in self.statuses.items())
+        waits = {}
+        for rank, status in self.statuses.items():
+            if status.finished:  # a rank that works on alone may take as long as it likes
+                waits[rank] = min(self.silent.values(), default=0) if awaits_only_silent else 0
+            elif rank not in self.silent:
+                # After an asynchronous collective, a rank may stand still on any line that needs its result.
+                waits[rank] = status.still if _is_ahead(status, lowest, groups_only=True) else status.blocked
+        return {rank: seconds for rank, seconds in waits.items() if seconds > 0}
+
+    def missing(self, waits: Mapping[int, float]) -> list[int]:
+        present = (rank for rank, status in self.statuses.items() if rank not in waits and not status.finished)
+        return sorted({*present, *self.silent, *self.absent})
+
+
+def report(picture: Picture) -> str:
+    """Who waits, who is missing, and where each of them is."""
+    waits = picture.waits()
+    places = {rank: _state_of(picture, rank, waits) for rank in {*picture.statuses, *picture.missing(waits)}}
+    stacks = {
+        rank: status.stack
+        for rank, status in picture.statuses.items()
+        if status.stack and not status.finished and rank not in picture.silent
+    }
+    lines = [f"{_headline(picture, waits)}:", *(f"  {ranks}: {place}" for ranks, place in grouped(places))]
+    for ranks, stack in grouped(stacks):
+        lines += [f"  Stack of {ranks} (most recent call last):", textwrap.indent(stack, "  ")]
+    return "\n".join(lines)
+
+
+def timed_out(picture: Picture, limits: Limits) -> Cause:
+    waits = picture.waits()
+    missing = picture.missing(waits)
+    return Cause(
+        kind="stuck",
+        rank=min(missing, default=None),
+        summary=f"it timed out: {_headline(picture, waits, limits.timeout)}. "
+        "If that long a wait is intended, raise timeout= or RANKWISE_TIMEOUT.",
+        details=report(picture),
+        silent=tuple(picture.silent),
+    )
+
+
+def left_early(picture: Picture, waiting: Iterable[int]) -> Cause:
+    finished = [rank for rank, status in picture.statuses.items() if status.finished]
+    places = {rank: picture.statuses[rank].place for rank in waiting if rank in picture.statuses}
+    where = "; ".join(f"{ranks} waited in {place}" for ranks, place in grouped(places))
+    return Cause(
+        kind="stuck",
+        rank=min(finished),
+        summary=f"{name_ranks(finished)} had finished while {where or 'others still needed it'}\n"
+        "Every rank must make the same collective calls: look for an early return, or for loops of unequal length.",
+    )
+
+
+def verdict(picture: Picture, limits: Limits) -> Cause | None:
+    """The reason to end the job now, if there is one."""
+    statuses, waits = picture.statuses, picture.waits()
+    if not waits:
+        return None
+    finished = [status for status in statuses.values() if status.finished]
+    if finished:
+        final = _lowest_counts(finished)
+        forsaken = [rank for rank in waits if statuses[rank].blocked and _is_ahead(statuses[rank], final)]
+        if forsaken:
+            return left_early(picture, forsaken)
+    elif not picture.missing(waits) and _is_deadlock(list(statuses.values()), limits):
+        summary = different_collectives({rank: status.place for rank, status in statuses.items()})
+        return Cause(kind="stuck", rank=None, summary=summary, details=report(picture))
+    return timed_out(picture, limits) if max(waits.values()) >= limits.timeout else None
+
+
+def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
+    """All ranks wait. A slow transfer looks like that too, but there one rank is merely further on than another."""
+    if min(status.blocked for status in statuses) < limits.settle:
+        return False
+    stuck = statuses
+    while stuck:  # drop those who await no one in the set: what remains await each other
+        lowest = _lowest_counts(stuck)
+        ahead = [status for status in stuck if _is_ahead(status, lowest)]
+        if len(ahead) == len(stuck):
+            return True
+        stuck = ahead
+    # Two different calls on one process group get the same number. All that shows is that nothing moves.
+    operations = {status.operation for status in statuses}
+    if len(operations) == 1 or any(word in name for name in operations for word in _POINT_TO_POINT):
+        return False
+    patience = limits.settle if "torch.distributed.barrier" in operations else limits.report_after
+    return min(status.idle for status in statuses) >= patience
+
+
+def _lowest_counts(statuses: Iterable[Status]) -> dict[str, int]:
+    """Only its members count a process group, but every rank counts for an operation."""
+    everyone = list(statuses)
+    lowest: dict[str, int] = {}
+    for status in everyone:
+        for name, count in status.counts.items():
+            lowest[name] = min(count, lowest.get(name, count))
+    operations = [name for name in lowest if not name.startswith(GROUP_PREFIX)]
+    return lowest | {name: 0 for name in operations if any(name not in status.counts for status in everyone)}
+
+
+def _is_ahead(status: Status, lowest: Mapping[str, int], *, groups_only: bool = False) -> bool:
+    if any(count > lowest.get(name, count) for name, count in status.counts.items() if name.startswith(GROUP_PREFIX)):
+        return True
+    name = status.awaited
+    return not groups_only and name is not None and status.counts.get(name, 0) > lowest.get(name, 0)
+
+
+def _headline(picture: Picture, waits: Mapping[int, float], seconds: float | None = None) -> str:
+    seconds = max(waits.values(), default=0) if seconds is None else seconds
+    waited = f"{name_ranks(waits) or 'a rank'} waited {seconds:.0f} s"
+    if not (missing := picture.missing(waits)):
+        return f"{waited}, though no rank is missing"
+    return f"{waited} for {name_ranks(missing)}" + (f" to join at {picture.address}" if picture.absent else "")
+
+
+def _state_of(picture: Picture, rank: int, waits: Mapping[int, float]) -> str:
+    status = picture.statuses.get(rank)
+    if rank in picture.silent:
+        last_seen = f"; last seen at {status.line}" if status else ""
+        return f"missing, and does not answer (stopped, unreachable, or in a call that holds the GIL){last_seen}"
+    if status is None:
+        return f"missing, and has not joined; awaited at {picture.address}"
+    if status.finished:
+        return "finished"
+    if rank in waits:
+        return f"waits in {status.place}" if status.operation else f"waits at {status.line}"
+    return f"missing, busy at {status.line}"

@@ -1,0 +1,99 @@
+"""Looking at a rank from another thread, at no cost to the rank itself."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwise.health import activity, stacks
+
+GROUP_PREFIX = "group "
+_IDLE_CPU_SHARE = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """One rank's heartbeat."""
+
+    launch: int = 0
+    working: bool = True
+    """Inside a launch."""
+    finished: bool = False
+    """It will never communicate again."""
+    still: float = 0
+    """Seconds at the same place, with no operation entered."""
+    idle: float = 0
+    """Seconds of those without using the CPU."""
+    blocked: float = 0
+    """Seconds of those inside a communication call."""
+    operation: str = ""
+    line: str = ""
+    stack: str = ""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The collectives issued in each torch process group, and how often each of our operations was entered."""
+    awaited: str | None = None
+    """The operation in ``counts`` that it cannot leave before the others have entered it."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.operation} at {self.line}" if self.operation else self.line
+
+
+class Probe:
+    """Watches the thread that creates it."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._thread = threading.get_ident()
+        self._activity = activity.current()
+        self._progress: Any = None
+        self._position: Any = None
+        self._still = self._idle = 0.0
+        self._clock, self._cpu = time.monotonic(), 0.0
+
+    def look(self, *, longest_step: float, **state: Any) -> Status:
+        """``longest_step`` keeps the time for which the whole job was suspended from counting as waiting."""
+        frames = stacks.frames_from(sys._current_frames().get(self._thread))
+        operations, entered = list(self._activity.open), self._activity.entered.copy()
+        counts = _collectives_issued()
+        for each, count in entered.items():
+            if each.ranks in (None, self._world_size):
+                counts[each.name] = counts.get(each.name, 0) + count
+
+        progress, position = (counts, sum(entered.values())), stacks.position(frames)
+        clock, cpu = time.monotonic(), time.process_time() - time.thread_time()
+        step = min(clock - self._clock, longest_step)
+        advanced = progress != self._progress
+        moved = advanced or position != self._position
+        self._still = 0 if moved else self._still + step
+        self._idle = 0 if moved or cpu - self._cpu > _IDLE_CPU_SHARE * (clock - self._clock) else self._idle + step
+        self._progress, self._position, self._clock, self._cpu = progress, position, clock, cpu
+
+        communicating = stacks.is_communicating(frames)
+        whole_job = bool(operations) and operations[-1].ranks in (None, self._world_size)
+        return Status(
+            still=self._still,
+            idle=self._idle,
+            blocked=self._still if communicating else self._idle if stacks.may_be_communicating(frames) else 0,
+            operation=stacks.torch_call(frames) or activity.name_of(operations),
+            line=stacks.user_line(frames),
+            stack="" if advanced else stacks.format_frames(frames),
+            counts=counts,
+            awaited=operations[-1].name if communicating and whole_job else None,
+            **state,
+        )
+
+
+def _collectives_issued() -> dict[str, int]:
+    """torch numbers each group's collectives, which shows those of users and engines that we do not mark."""
+    counts = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(Exception):  # some back ends keep no count
+            counts[GROUP_PREFIX + group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts

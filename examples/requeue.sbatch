@@ -8,7 +8,7 @@
 #SBATCH --requeue
 # Without this, each attempt would overwrite the log of the one before.
 #SBATCH --open-mode=append
-# Leave time for one step and one save. SLURM may send the signal up to 60 s earlier than asked.
+# Leave time for one step or validation, and a save. SLURM may send the signal up to 60 s earlier than asked.
 #SBATCH --signal=USR1@120
 
 # For GPUs, add --gpus-per-node with the number of tasks a node.

@@ -93,7 +93,7 @@ class Event(pl.Callback):
         return f"{self.what}-{self.call}-{self.rank}-{self.hook}"
 
     def __getattribute__(self, name):
-        is_my_hook = name.startswith("on_") and name == vars(self).get("hook")
+        is_my_hook = name == super().__getattribute__("__dict__").get("hook")
         return self.count if is_my_hook else super().__getattribute__(name)
 
     def count(self, trainer, *_, **__):

@@ -10,7 +10,7 @@ class Counting(SerialCollective):
         super().__init__()
         self.size, self.calls = 2, 0
 
-    def _all_reduce(self, tensor, op):
+    def reduce_(self, tensor, op):
         self.calls += 1
 
 

@@ -34,8 +34,8 @@ def test_should_stop_on_one_rank_ends_all_where_one_process_would(hook, call, st
 
 
 def test_min_steps_still_holds():
-    fit(Event("stop", 1, rank=1), FinalStep(), min_steps=4, **TWO_RANKS)
-    assert noted("final") == [[4], [4]]
+    fit(Event("stop", 1, rank=1), FinalStep(), min_steps=7, **TWO_RANKS)
+    assert noted("final") == [[7], [7]]
 
 
 class Worsening(pl.Callback):
@@ -45,7 +45,7 @@ class Worsening(pl.Callback):
 
 @pytest.mark.filterwarnings("ignore:.*sync_dist")
 def test_early_stopping_on_one_ranks_metric_ends_all():
-    early = pl.callbacks.EarlyStopping("own", patience=2)
+    early = pl.callbacks.EarlyStopping("own", patience=2, check_on_train_epoch_end=False)
     fit(early, Worsening(), FinalStep(), validate=True, val_check_interval=1, **TWO_RANKS)
     assert noted("final") == [[3], [3]]
 

@@ -92,7 +92,7 @@ def test_a_dead_peer_overrides_the_save(scheduler):
 def test_the_tuners_trial_weights_are_not_saved():
     finder = pl.callbacks.LearningRateFinder(num_training_steps=6, update_attr=False, early_stop_threshold=None)
     with pytest.raises(Preempted):
-        fit(finder, Event("SIGTERM", 2))
+        fit(finder, Event("SIGTERM", 1, hook="setup"))
     assert (saved_step(), len(noted("rows")[0])) == (1, 7 * BATCH)
 
 

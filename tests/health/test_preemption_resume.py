@@ -84,6 +84,17 @@ def test_a_requeued_job_is_bit_equal_to_an_unbroken_one(scheduler, event, flags)
     assert_bit_equal(weights(), weights("unbroken"))
 
 
+def test_a_validation_that_is_due_is_left_to_the_resumed_run(scheduler):
+    flags = {"validate": True, "val_check_interval": 4}
+    elsewhere(fit, **flags)
+    preempted(Event("SIGUSR1", 4), **flags)
+    assert noted("evaluated") == []
+    scheduler.start(job=41, requeues=1)
+    fit(**flags)
+    assert noted("evaluated") == noted("evaluated", "unbroken")
+    assert_bit_equal(weights(), weights("unbroken"))
+
+
 def test_twice_requeued_with_another_world_size(scheduler):
     preempted(Event("SIGUSR1", 2), **TWO_RANKS)
     scheduler.start(job=41, requeues=1)

@@ -42,21 +42,23 @@ class _Fit:
         self._is_set_up = False
         self._open_runs = 0
         patches.around(trainer, "_run_stage", self._run_stage)
-        patches.around(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch)
-        patches.around(trainer.fit_loop, "on_advance_end", self._after_epoch)
+        patches.around(trainer.fit_loop.epoch_loop, "on_advance_end", self._end_batch)
+        patches.around(trainer.fit_loop, "on_advance_end", self._end_epoch)
         patches.around(trainer.fit_loop, "run", self._run)
 
-    def _after_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+    def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        # A validation can outlast the grace period, so one that is due is left to the resumed run. One that has begun
+        # must end: callbacks swap averaged weights in for it, and a checkpoint would take those for the trained ones.
+        if self._must_leave and self._is_between_steps and loop._should_check_val_fx(fetcher):
+            self._save_and_leave()
         stock(fetcher)
-        if self._must_leave:
-            loop = self._trainer.fit_loop.epoch_loop
-            # An epoch's last batch waits for the epoch's hooks: they read metrics that no checkpoint holds.
-            if not (loop._should_accumulate() or loop._is_training_done or self._stops_early):
-                self._save_and_leave()
+        if self._must_leave and self._is_between_steps and not loop._is_training_done:
+            self._save_and_leave()
 
-    def _after_epoch(self, stock: Callable[[], None]) -> None:
+    def _end_epoch(self, stock: Callable[[], None]) -> None:
         stock()
-        if self._must_leave and not (self._stops_early or self._has_reached_limit):
+        if self._must_leave and not self._is_ending:
             self._save_and_leave()
 
     def _run_stage(self, stock: Callable[[], Any]) -> Any:
@@ -86,13 +88,18 @@ class _Fit:
         return bool(agreed and agreed & PREEMPTED and not self._is_tuning)
 
     @property
-    def _stops_early(self) -> bool:
-        return bool(self._trainer.should_stop and self._trainer.fit_loop._can_stop_early)
+    def _is_between_steps(self) -> bool:
+        return not (self._trainer.fit_loop.epoch_loop._should_accumulate() or self._is_ending)
 
     @property
-    def _has_reached_limit(self) -> bool:
+    def _is_ending(self) -> bool:
+        """A finished fit runs its last hooks before it saves, since a resumed one would skip them."""
         trainer = self._trainer
-        return bool(0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= trainer.current_epoch)
+        return bool(
+            (trainer.should_stop and trainer.fit_loop._can_stop_early)
+            or 0 <= trainer.max_steps <= trainer.global_step
+            or 0 <= trainer.max_epochs <= trainer.current_epoch
+        )
 
     def _save_and_leave(self) -> NoReturn:
         path = self._restarts.preemption_path()

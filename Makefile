@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of processes, which should not each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu bench bench-gpu docs
 

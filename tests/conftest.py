@@ -10,6 +10,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # Ranks started with launcher="spawn" are forks of one server, so these imports are paid once a test run.
 preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer", "rankwise.testing")
 preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
+if find_spec("deepspeed"):
+    preload("tests.warm_deepspeed")
 if find_spec("horovod"):
     preload("horovod.torch")
 

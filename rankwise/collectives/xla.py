@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from rankwise.collectives.base import Collective
+from rankwise.collectives.torch_group import TorchCollective
 from rankwise.containers import map_tensors
 
 T = TypeVar("T")
@@ -18,24 +19,19 @@ GraphReduce = Callable[[Sequence[Tensor], str], list[Tensor]]
 _XLA_OPERATIONS = {"sum": "sum", "min": "min", "max": "max", "product": "mul"}
 
 
-class XLACollective(Collective):
+class XLACollective(TorchCollective):
     """Inside a step, floating-point XLA tensors are reduced by XLA, as part of the step's graph.
 
     Everything else goes through the host, at once. A collective in a graph runs only when its result is read, so
     outside a step, where rank zero alone may read it, it would hang.
     """
 
-    def __init__(self, host: Collective, device: torch.device, graph_reduce: GraphReduce | None) -> None:
-        super().__init__(host.rank, host.size, device)
-        self._host = host
+    def __init__(self, device: torch.device, gloo_group: Any, graph_reduce: GraphReduce | None) -> None:
+        super().__init__(device, gloo_group)
         self._graph_reduce = graph_reduce
         self._in_step = False
         # Data, not constants, so that all ranks compile the same program.
         self._is_rank = (torch.arange(self.size, device="cpu") == self.rank).to(device)
-
-    @property
-    def is_open(self) -> bool:
-        return self._host.is_open
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -51,7 +47,7 @@ class XLACollective(Collective):
             return self._graph_reduce(tensors, op)
 
         def through_host(flat: Tensor) -> Tensor:
-            self._host.reduce_(flat, op)
+            self.reduce_(flat, op)
             return flat
 
         return [result.to(self.device) for result in as_one_tensor(through_host, self._fetch(tensors))]
@@ -61,32 +57,28 @@ class XLACollective(Collective):
 
     def broadcast(self, value: T, src: int = 0) -> T:
         # Unpickled, an XLA tensor would land on the device that has the sender's index.
-        return self._host.broadcast(to_host(value) if self.rank == src else value, src)
+        return super().broadcast(to_host(value) if self.rank == src else value, src)
 
     def gather_objects(self, value: T) -> list[T]:
-        return self._host.gather_objects(to_host(value))
-
-    def _barrier(self) -> None:
-        self._host.barrier()
+        return super().gather_objects(to_host(value))
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         if self._joins_graph(tensor):
             tensor.copy_(self.all_reduce_many([tensor], op)[0])
         else:
-            self._on_host(tensor, lambda staged: self._host.reduce_(staged, op))
+            self._on_host(tensor, partial(super()._all_reduce, op=op))
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         if self._joins_graph(tensor):
             own_row = torch.where(self._is_rank.view(-1, *[1] * tensor.dim()), tensor.unsqueeze(0), 0)
             return self.all_reduce_many([own_row], "sum")[0]
-        stacked: Tensor = self._host.all_gather(self._fetch([tensor])[0])
-        return stacked.to(tensor.device)
+        return super()._all_gather(self._fetch([tensor])[0]).to(tensor.device)
 
     def _broadcast(self, tensor: Tensor, src: int) -> None:
         if self._joins_graph(tensor):
             tensor.copy_(self.broadcast_many([tensor], src)[0])
         else:
-            self._on_host(tensor, lambda staged: self._host.broadcast_(staged, src))
+            self._on_host(tensor, partial(super()._broadcast, src=src))
 
     def _joins_graph(self, tensor: Tensor) -> bool:
         return self._in_step and tensor.is_xla and tensor.is_floating_point() and self._graph_reduce is not None

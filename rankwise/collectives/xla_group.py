@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from datetime import timedelta
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.collectives.rendezvous import Seat, open_store
-from rankwise.collectives.torch_group import TorchCollective
+from rankwise.collectives.rendezvous import Seat, fresh_store, stays_on_loopback
+from rankwise.collectives.torch_group import join_world
 from rankwise.containers import map_tensors
 
 _BACKEND = "xla_through_host"
@@ -70,18 +71,21 @@ class _HostGroup(dist.ProcessGroup):
     _reduce_scatter_base = _through_host("_reduce_scatter_base")
 
 
-def join_hosts(seat: Seat, timeout: float) -> TorchCollective:
-    """Create the calling rank's default group, and return a collective for its CPU tensors."""
+def join_hosts(seat: Seat, timeout: float) -> Any:
+    """Create the calling rank's default group, and return a gloo group of the same ranks for our own use."""
     with _installing:
         if _BACKEND not in dist.Backend.backend_list:
             dist.Backend.register_backend(_BACKEND, _HostGroup, devices=["cpu", "xla"])
             if seat.is_thread:
                 _give_each_thread_a_world()
+    if not seat.is_thread:
+        return join_world(seat, torch.device("cpu"), backend=_BACKEND, timeout=timeout, shared_memory=False).cpu_group
+    if stays_on_loopback(seat.layout):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     topology, wait = seat.layout.topology, timedelta(seconds=timeout)
-    store = dist.PrefixStore("xla", open_store(seat, timeout).clone())  # a client serves one thread at a time
+    store = fresh_store(seat, "group", timeout)
     dist.init_process_group(_BACKEND, store=store, rank=topology.rank, world_size=topology.world_size, timeout=wait)
-    own = dist.new_group(backend="gloo", timeout=wait)
-    return TorchCollective(torch.device("cpu"), own)
+    return dist.new_group(backend="gloo", timeout=wait)
 
 
 def _give_each_thread_a_world() -> None:

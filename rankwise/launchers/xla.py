@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankwise.clusters.base import Topology
-from rankwise.collectives.rendezvous import Seat, open_store
-from rankwise.errors import RankFailedError
+from rankwise.collectives.rendezvous import Seat
+from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
 from rankwise.health.preemption import catching
 from rankwise.launchers.base import Launcher, Work
 from rankwise.plan import Plan
@@ -51,23 +51,22 @@ class _Replicas:
         ended: queue.SimpleQueue[tuple[Topology, Any, BaseException | None]] = queue.SimpleQueue()
 
         def replica(rank: Topology, work: Work) -> None:
+            listener = process.listener if rank.rank == 0 else None
             try:
-                result = work(Seat(replace(process.layout, topology=rank), is_thread=True))
+                result = work(Seat(replace(process.layout, topology=rank), listener, is_thread=True))
             except BaseException as error:
                 ended.put((rank, None, error))
             else:
                 ended.put((rank, result, None))
+            threading.Event().wait()  # a thread's end would close its connections, which the others may still use
 
-        # Before the threads exist, so that they cannot race to serve it.
-        open_store(replace(process, layout=replace(process.layout, topology=ranks[0])), self.plan.options.timeout)
         with catching(self.plan.options):  # only the main thread can
             for rank, work in zip(ranks, copies, strict=True):
-                # Daemons: after a failure, the others may wait in a collective for good.
                 threading.Thread(target=replica, args=(rank, work), name=f"rank {rank.rank}", daemon=True).start()
             results = {}
             for _ in ranks:
                 rank, results[rank], error = ended.get()
-                if isinstance(error, SystemExit):
+                if isinstance(error, SystemExit | ConfigurationError | CheckpointError):
                     raise error
                 if error is not None:
                     report = "".join(traceback.format_exception(error))

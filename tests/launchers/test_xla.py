@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.collectives.torch_group import TorchCollective
 from rankwise.collectives.xla_group import join_hosts
 from rankwise.errors import RankFailedError
 from rankwise.launchers.xla import Threads
@@ -17,7 +18,7 @@ class TwoThreadsAProcess(rankwise.Strategy):
         return Threads(super().make_launcher(), 2)
 
     def open_collective(self, seat):
-        return join_hosts(seat, self.plan.options.timeout)
+        return TorchCollective(self.device, join_hosts(seat, self.plan.options.timeout))
 
 
 def launch(function, *args):

@@ -6,7 +6,6 @@ user's optimizer, gives unused parameters a zero gradient and misses those that 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankwise.collectives.horovod import wait_for
 from rankwise.errors import RankwiseError
 from rankwise.strategies.horovod import library
-
-_POLL_SECONDS = 1e-4
 
 
 class Averaging:
@@ -71,7 +69,7 @@ class Averaging:
         indices = range(len(self._parameters))
         table = [[index in members for index in indices] for members in (self._sent, remainder, self._dense)]
         found = torch.tensor(table, dtype=torch.int32, device="cpu")
-        _wait(self._hvd, self._hvd.allreduce_async_(found, name="rankwise.survey", op=self._hvd.Sum))
+        wait_for(self._hvd, self._hvd.allreduce_async_(found, name="rankwise.survey", op=self._hvd.Sum))
         return [{index for index, ranks in enumerate(row) if ranks} for row in found.tolist()]
 
     def _send_once(self, index: int, parameter: Tensor) -> None:
@@ -103,14 +101,7 @@ class _Transfer:
         self._handle = hvd.allreduce_async_(self._wire, name=name, op=op)
 
     def wait(self) -> Tensor:
-        _wait(self._hvd, self._handle)
+        wait_for(self._hvd, self._handle)
         if self._wire is not self._real:
             self._real.copy_(self._wire)
         return self._gradient
-
-
-def _wait(hvd: Any, handle: int) -> None:
-    # Horovod's own wait spins on a core that its background thread needs, and lets no signal handler run.
-    while not hvd.poll(handle):
-        time.sleep(_POLL_SECONDS)
-    hvd.synchronize(handle)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import socket
@@ -10,17 +9,14 @@ import sys
 import threading
 from dataclasses import replace
 
-import torch.distributed as dist
-
 from rankwise.clusters.base import LOOPBACK, Topology
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.variables import master_port
-from rankwise.collectives.rendezvous import Seat, open_store, reserve, stays_on_loopback
+from rankwise.collectives.rendezvous import Seat, address_of, fetch, fresh_store, reserve, stays_on_loopback
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.horovod import library
 
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
-_starts = itertools.count()
 
 
 def check_running_job(topology: Topology) -> None:
@@ -79,18 +75,18 @@ def start_horovod(seat: Seat, timeout: float) -> None:
     if interface:
         os.environ.setdefault("HOROVOD_GLOO_IFACE", interface.split(",")[0])
     if topology.world_size > 1:
-        store = dist.PrefixStore(f"horovod{next(_starts)}", open_store(seat, timeout))
+        store = fresh_store(seat, "horovod", timeout)
         if topology.rank == 0:
             store.set("port", str(_serve_rendezvous(LOOPBACK if on_loopback else "")))
         if topology.local_rank == 0:
             store.set(f"node{topology.node_rank}", str(topology.local_size))
-        sizes = [int(store.get(f"node{node}")) for node in range(topology.num_nodes)]
+        sizes = [int(fetch(store, f"node{node}")) for node in range(topology.num_nodes)]
         os.environ.update(
             rank_variables(topology, sizes),
             HOROVOD_CONTROLLER="gloo",
             HOROVOD_CPU_OPERATIONS="gloo",
-            HOROVOD_GLOO_RENDEZVOUS_ADDR=LOOPBACK if on_loopback else layout.address,
-            HOROVOD_GLOO_RENDEZVOUS_PORT=store.get("port").decode(),
+            HOROVOD_GLOO_RENDEZVOUS_ADDR=address_of(layout),
+            HOROVOD_GLOO_RENDEZVOUS_PORT=fetch(store, "port"),
         )
     _init(timeout)
 

@@ -78,7 +78,7 @@ class XLA(OnXLA):
             graph_reduce = reduce_over_tpus
         elif seat.is_thread:
             graph_reduce = ReduceOverThreads(self.world_size, self.device)
-        return XLACollective(join_hosts(seat, self.plan.options.timeout), self.device, graph_reduce)
+        return XLACollective(self.device, join_hosts(seat, self.plan.options.timeout), graph_reduce)
 
     def _in_step(self) -> AbstractContextManager[None]:
         return self.collective.in_step() if isinstance(self.collective, XLACollective) else nullcontext()

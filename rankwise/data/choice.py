@@ -80,8 +80,8 @@ def _check_alike(facts: list[_Facts]) -> None:
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise ConfigurationError(
-                    f"A loader has {name}={values[0]} on rank 0 and {value} on rank {rank}, so its rows cannot be dealt "
-                    "out evenly. Build it alike on all ranks, or split it yourself with use_distributed_sampler=False."
+                    f"A loader has {name}={values[0]} on rank 0 and {value} on rank {rank}, so it cannot be split "
+                    "evenly. Build it alike on all ranks, or split it yourself with use_distributed_sampler=False."
                 )
 
 

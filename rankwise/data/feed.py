@@ -46,13 +46,13 @@ class Feed:
         if not filler and strategy.data_replica[1] == strategy.world_size:
             yield
             return
-        before, self.is_filler = self.is_filler, filler
+        before, self.is_filler = (self.is_filler, strategy.batch_share), filler
         try:
             # Ranks that divide one batch among them learn only on the way whether they got a row.
             with metrics_untouched(lambda: filler or strategy.batch_share == 0):
                 yield
         finally:
-            self.is_filler = before
+            self.is_filler, strategy.batch_share = before
 
     # The plain loop.
 

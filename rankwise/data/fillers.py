@@ -20,7 +20,7 @@ _stock_setattr: Any = None
 @contextmanager
 def metrics_untouched(when: Callable[[], bool] = lambda: True) -> Iterator[None]:
     """Undo the metric updates that this thread makes inside the block while ``when()`` holds."""
-    global _stock_setattr  # noqa: PLW0603 - stands for an attribute of one class
+    global _stock_setattr
     torchmetrics = sys.modules.get("torchmetrics")
     if torchmetrics is None:
         yield

@@ -282,7 +282,7 @@ class IndexedReader(Reader):
         def start() -> tuple[Order, int]:
             return (self._order(), 0) if self.mark is not first else first.place[:2]
 
-        self.mark = first
+        self.mark, first.resumed = first, True
         self._prepared = lambda: self._marked(self._read(start, deal, resumed_at=first.place.used), first, ahead)
 
 

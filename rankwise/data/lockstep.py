@@ -23,6 +23,8 @@ class Mark:
     steps: int = 0
     """Batches since the start of the pass."""
     filler: bool = False
+    resumed: bool = False
+    """It is where a checkpoint left off, inside a pass."""
     ended: bool = False
     """The pass is over."""
     place: Any = None

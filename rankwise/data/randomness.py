@@ -22,6 +22,8 @@ def capture(device: torch.device | None = None) -> RandomState:
         state["numpy"] = numpy.random.get_state(legacy=False)
     if device is not None and device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    elif device is not None and device.type == "xla":
+        state["xla"] = sys.modules["torch_xla.core.xla_model"].get_rng_state(str(device))
     return state
 
 
@@ -30,7 +32,9 @@ def restore(state: RandomState, device: torch.device | None = None) -> None:
     torch.set_rng_state(state["torch"])
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
-    if device is not None and device.type in state:
+    if device is not None and device.type == "xla" and "xla" in state:
+        sys.modules["torch_xla.core.xla_model"].set_rng_state(state["xla"], str(device))
+    elif device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 

@@ -67,6 +67,8 @@ class Reader:
         """While true, a pass is empty and reads nothing."""
         self.reads_ahead = False
         """Whether a batch may be read before the previous one's step."""
+        self.limit: int | None = None
+        """The most batches that the loop will take from a pass."""
         self.was_warm = False
         """Its persistent workers were running when the checkpoint was saved."""
         self.digests: list[int | None] | None = None
@@ -130,6 +132,8 @@ class Reader:
             return batches
         if self.purpose is Purpose.TRAIN:
             self.reads_ahead = True
+            if self.limit is not None:  # a stream may go on in the next epoch from wherever it was left
+                batches = islice(batches, max(0, self.limit - (self.mark.steps if self.mark else 0)))
             return lockstep.until_first_ends(self._compare(batches), self._strategy, self._warn_uneven)
         return lockstep.until_last_ends(self._compare(batches), self._strategy)
 
@@ -269,7 +273,7 @@ class Reader:
             "ended": mark is None or mark.ended,
             "pass": None,
         }
-        if mark is not None and (mark.steps or mark.used) and not (mark.ended or epoch_over):
+        if mark is not None and (mark.steps or mark.resumed) and not (mark.ended or epoch_over):
             ahead = [randomness.encode(state) for state in point.ahead]
             position["pass"] = {"steps": mark.steps, "ahead": ahead, **self._describe(mark)}
         return position
@@ -296,6 +300,10 @@ class Reader:
             if own is not None or self._strategy.rank == 0:
                 self._memory.restore(randomness.decode((own or positions[0])["memory"]))
         return 0
+
+    def leave_pass(self) -> None:
+        """Make the next pass a new one after all."""
+        self._prepared = None
 
     def stay_ended(self) -> None:
         """Make the next pass an empty one."""
@@ -353,7 +361,7 @@ class Reader:
         return iterator
 
     def _go_on(self, iterator: Iterator[Any], first: Mark, ahead: Any) -> None:
-        self.mark = first
+        self.mark, first.resumed = first, True
         self._prepared = lambda: self._marked(iterator, first, ahead)
 
     def _start_over(self, saved: Position) -> int:

@@ -42,7 +42,7 @@ class _WatchedInfo:
         self.asked = False
 
     def __getattr__(self, name: str) -> Any:
-        self.asked |= name == "id"
+        self.asked |= name in ("id", "num_workers")
         value = getattr(self.info, name)
         return value.stream if isinstance(value, StreamPart) else value
 

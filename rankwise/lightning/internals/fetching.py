@@ -72,7 +72,10 @@ def _blank(stock: type) -> Any:
 
 
 def _ordinary_state(combined: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(combined).items() if name != "driver"} | {"_iterator": None}
+    state = {name: value for name, value in vars(combined).items() if name != "driver"}
+    if combined._iterator is not None:  # after an exception, Lightning's teardown asks it for its length
+        state["_iterator"] = type(combined._iterator)(combined._flattened, combined._limits)
+    return state
 
 
 def driver_of(loop: Any) -> Driver | None:

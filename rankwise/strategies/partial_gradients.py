@@ -5,18 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 
 
-def refuse_coupled_optimizers(optimizers: Sequence[Optimizer], strategy: str) -> None:
-    if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
-        raise ConfigurationError(
-            f"strategy={strategy!r} gives each rank a part of the gradients, and LBFGS needs all of them in one "
-            "vector. Use another optimizer, or strategy='ddp'."
-        )
+def refuse_optimizers(optimizers: Sequence[Optimizer], kinds: Any, strategy: str) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, kinds):
+            raise ConfigurationError(
+                f"strategy={strategy!r} gives each rank a part of the gradients, and {type(optimizer).__name__} "
+                "needs them whole. Use another optimizer, or strategy='ddp'."
+            )
 
 
 def clip_by_norm(collective: Collective, parts: Sequence[tuple[list[Tensor], int]], limit: float) -> None:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import rankwise
-from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp2.rows import Split
 from tests.strategies.sharded_training import QUIET, assert_same, on_ranks, seeded, sgd
 
@@ -299,7 +299,7 @@ def similarities_too_early(strategy):
 
 
 def test_outputs_that_do_not_join_are_refused():
-    with pytest.raises(RankwiseError, match="cannot be joined along the first dimension"):
+    with pytest.raises(ConfigurationError, match="cannot be joined along the first dimension"):
         on_ranks("dp", similarities_too_early)
 
 

@@ -5,9 +5,18 @@ import pytest
 import torch
 from torch import nn
 
-from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.errors import ConfigurationError
 from rankwise.strategies import FairScale
-from tests.strategies.sharded_training import Net, assert_as_in_one_process, batch, on_ranks, seeded, sgd, train
+from tests.strategies.sharded_training import (
+    Net,
+    assert_as_in_one_process,
+    batch,
+    on_ranks,
+    seeded,
+    sgd,
+    train,
+    trained_weights,
+)
 
 
 def scheduled_loop(strategy):
@@ -53,6 +62,17 @@ def test_a_rank_may_own_nothing_and_drops_state_made_in_advance():
     assert_as_in_one_process("ddp_sharded", adagrad_loop)
 
 
+def mixed_dtypes():
+    net = Net()
+    net.temperature.data = net.temperature.data.double()
+    return net
+
+
+@pytest.mark.parametrize("strategy", ["ddp_sharded", "ddp_sharded_find_unused_parameters_false"])
+def test_parameters_of_several_dtypes_travel_without_buckets(strategy):
+    assert_as_in_one_process(strategy, trained_weights, mixed_dtypes, clip_norm=0.3)
+
+
 def with_spare_layer():
     net = Net()
     net.spare = nn.Linear(2, 2)
@@ -60,12 +80,12 @@ def with_spare_layer():
 
 
 def test_an_unused_parameter_is_named_when_it_is_not_allowed():
-    with pytest.raises(RankwiseError, match=r"no gradient from the loss: spare.weight, spare.bias.*'ddp_sharded'"):
+    with pytest.raises(ConfigurationError, match=r"no gradient from the loss: spare.weight, spare.bias.*'ddp_sharded'"):
         on_ranks("ddp_sharded_find_unused_parameters_false", train, with_spare_layer)
 
 
 def test_sparse_gradients_are_refused():
-    with pytest.raises(RankwiseError, match="has sparse=True"):
+    with pytest.raises(ConfigurationError, match="has sparse=True"):
         on_ranks("ddp_sharded", train, partial(nn.Embedding, 3, 3, sparse=True))
 
 

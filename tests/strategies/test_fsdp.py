@@ -9,7 +9,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy, size_bas
 from torch.distributed.tensor import DTensor
 
 import rankwise
-from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.errors import ConfigurationError
 from rankwise.strategies import FSDP
 from rankwise.strategies.fsdp import policies
 from tests.strategies.sharded_training import (
@@ -197,7 +197,7 @@ def initialise(module):
 
 
 def test_a_model_that_the_user_built_on_meta_needs_an_initialiser_for_every_tensor():
-    with pytest.raises(RankwiseError, match=r"Net \(Net\) has temperature, scale on the meta device"):
+    with pytest.raises(ConfigurationError, match=r"Net \(Net\) has temperature, scale on the meta device"):
         on_ranks(FSDP(), trained_weights, all_on_meta)
     weights, _ = on_ranks(FSDP(param_init_fn=initialise), trained_weights, all_on_meta)
     assert_same(weights, trained_weights(OneProcess()))
@@ -241,7 +241,7 @@ class Peeking(Net):
 
 
 def test_using_a_blocks_parameter_outside_it_names_the_fix():
-    with pytest.raises(RankwiseError, match="used outside the forward of the block"):
+    with pytest.raises(ConfigurationError, match="used outside the forward of the block"):
         on_ranks(FSDP(auto_wrap_policy={Block}), trained_weights, Peeking)
     assert_as_in_one_process(FSDP(auto_wrap_policy={Block}, ignored_modules=[Block]), trained_weights, Peeking)
 
@@ -270,10 +270,9 @@ def test_a_stock_transformer_with_sparse_embeddings_under_the_default_policy():
 
 
 def adafactor(model):
-    return torch.optim.Adafactor([parameter for parameter in model.parameters() if parameter.dim()])
+    return torch.optim.Adafactor(model.parameters())
 
 
-def test_factored_moments_resume():
-    expected = trained_weights(OneProcess(), Net, adafactor, clip_norm=0.3)
-    (weights, _), _ = on_ranks("fsdp", resumed_and_held, adafactor)
-    assert_same(weights, expected)
+def test_adafactor_which_cannot_update_a_slice_is_refused():
+    with pytest.raises(ConfigurationError, match="Adafactor needs them whole"):
+        on_ranks("fsdp", train, Net, adafactor)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
-from rankwise.errors import RankwiseError
+from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
 from rankwise.strategies import FSDP, FairScale
 from tests.strategies.sharded_training import (
@@ -115,6 +115,18 @@ def irregular_loop(strategy):
 
 def test_any_order_of_forward_backward_and_step(engine):
     assert_as_in_one_process(engine, irregular_loop, devices=3)
+
+
+class Penalised(Net):
+    def forward(self, tokens, labels):
+        hidden = self.embed(tokens)
+        score = self.gate(self.blocks[1](self.blocks[0](hidden)))
+        (slope,) = torch.autograd.grad(score.sum(), hidden, create_graph=True)
+        return slope.square().mean() + super().forward(tokens, labels)
+
+
+def test_a_gradient_penalty(engine):
+    assert_as_in_one_process(engine, trained_weights, Penalised)
 
 
 def unfreezing_loop(strategy):
@@ -226,6 +238,28 @@ def test_release_leaves_an_ordinary_module_and_optimizer(engine):
         assert all(p.untyped_storage().nbytes() == p.nbytes for p in module.parameters())
 
 
+def released_in_shards(strategy):
+    module = seeded(Net)
+    optimizer = adam(module)
+    for step in range(2):
+        model, _ = strategy.setup(lambda: module, lambda _: optimizer)
+        strategy.backward(model(*batch(strategy, step)))
+        strategy.step(optimizer)
+        if not isinstance(strategy, OneProcess):
+            strategy.detach()
+        module.blocks[0].requires_grad_(True)  # so that the second run deals the parameters out differently
+    state = optimizer.state_dict() if isinstance(strategy, OneProcess) else strategy.state.optimizer_state(optimizer)
+    return module.state_dict(), state["state"], sum(held(each["exp_avg"]) for each in optimizer.state.values())
+
+
+@pytest.mark.parametrize("kind", [FSDP, FairScale])
+def test_with_sharded_checkpoints_release_gathers_only_the_weights(kind):
+    *expected, total = released_in_shards(OneProcess())
+    for *found, moments_held in on_ranks(kind(checkpoint_format="sharded"), released_in_shards):
+        assert_same(found, expected)
+        assert moments_held < 0.6 * total
+
+
 class GAN(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -325,5 +359,5 @@ def lbfgs(model):
 
 
 def test_lbfgs_is_refused(engine):
-    with pytest.raises(RankwiseError, match="LBFGS needs all of them"):
+    with pytest.raises(ConfigurationError, match="LBFGS needs them whole"):
         on_ranks(engine, train, Net, lbfgs)

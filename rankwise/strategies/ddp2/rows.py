@@ -70,12 +70,15 @@ class Split:
         return leaf
 
     def _join_tensors(self, tensor: Tensor, sketches: Sequence[Any], node: Collective) -> Tensor:
-        shapes = [shape for shape, _ in sketches]
-        if len({(len(shape), *shape[1:], dtype) for shape, dtype in sketches}) > 1:
+        shapes = [shape for shape, _, _ in sketches]
+        if len({(len(shape), *shape[1:], dtype) for shape, dtype, _ in sketches}) > 1:
             raise ConfigurationError(
-                f"The node's ranks returned tensors of {sketches} from one step, which cannot be joined along the "
-                "first dimension. Return one row a sample, and compare samples after they are joined."
+                f"The node's ranks returned tensors of {[each[:2] for each in sketches]} from one step, which "
+                "cannot be joined along the first dimension. Return one row a sample, and compare samples "
+                "after they are joined."
             )
+        if not tensor.requires_grad and any(differentiable for _, _, differentiable in sketches):
+            tensor = tensor.detach().requires_grad_()  # or the other ranks would wait for this one in backward
         real = [rank for rank, count in enumerate(self.counts) if count]
         if tensor.dim():
             missing = max(shape[0] for shape in shapes) - len(tensor)
@@ -100,7 +103,7 @@ def _is_output(value: Any) -> bool:
 
 
 def _sketch(leaf: Any) -> Any:
-    return (tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+    return (tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
 
 def _leaves(value: Any, is_leaf: Any) -> list[Any]:

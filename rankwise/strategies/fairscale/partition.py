@@ -10,7 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
+from rankwise.containers import to_device
 from rankwise.strategies.engine import parameters_of
+
+# Over all owners. Small gradients travel together in buckets, which every rank keeps allocated.
+_BUCKET_ELEMENTS = 2**24
 
 
 class Partition:
@@ -21,33 +25,29 @@ class Partition:
     """
 
     def __init__(self, collective: Collective, optimizers: Sequence[Optimizer]) -> None:
+        self.owners: dict[Tensor, int] = {}
         self._collective, self._optimizers = collective, optimizers
         self._shards: list[Any] = []
         self._shard_of: dict[Tensor, Any] = {}
         self._reducer: Any = None
         self._parameters: list[Tensor] = []
         """In the reducer's order."""
+        self._bucket_views: dict[Tensor, Tensor] = {}
         self._reduced: list[Tensor] = []
         self._admit_newcomers()
 
-    def owner(self, parameter: Tensor) -> int | None:
-        """None for a parameter that has never been trained here. Every rank keeps what state it has."""
-        shard = self._shard_of.get(parameter)
-        return None if shard is None else int(shard._param_to_rank[parameter])
+    # Dealing out.
 
     def _admit_newcomers(self) -> None:
         known = len(self._shards)
         for optimizer in self._optimizers:
-            new = [each for each in parameters_of(optimizer) if each.requires_grad and each not in self._shard_of]
+            new = [each for each in parameters_of(optimizer) if each.requires_grad and each not in self.owners]
             for dtype in dict.fromkeys(each.dtype for each in new):  # an OSS keeps its parameters in flat buffers
                 self._add_shard(list(dict.fromkeys(each for each in new if each.dtype is dtype)))
-        if len(self._shards) == known:
-            return
-        self._build_reducer()
-        for optimizer in self._optimizers:  # Adagrad makes its state at once, and an optimizer may have been used
-            for parameter in list(optimizer.state):
-                if self.owner(parameter) not in (None, self._collective.rank):
-                    del optimizer.state[parameter]
+        if len(self._shards) > known:
+            self._build_reducer()
+            for optimizer in self._optimizers:
+                self._leave_state_with_owners(optimizer)
 
     def _add_shard(self, parameters: list[Tensor]) -> None:
         from fairscale.optim import OSS
@@ -56,32 +56,46 @@ class Partition:
         shard = OSS(sorted(parameters, key=Tensor.numel, reverse=True), optim=_UpdatedAlready)
         self._shards.append(shard)
         self._shard_of.update(dict.fromkeys(parameters, shard))
+        self.owners.update(shard._param_to_rank)
+
+    def _leave_state_with_owners(self, optimizer: Optimizer) -> None:
+        """Adagrad makes its state at once, and an optimizer may come from a run that had other owners."""
+        parameters = [each for each in parameters_of(optimizer) if each in self.owners]
+        held = self._collective.gather_objects([bool(optimizer.state.get(each)) for each in parameters])
+        for parameter, *holders in zip(parameters, *held, strict=True):
+            owner, moments = self.owners[parameter], optimizer.state.pop(parameter, None)
+            if any(holders) and not holders[owner]:
+                moments = self._collective.broadcast(moments, holders.index(True))
+            if moments and owner == self._collective.rank:
+                optimizer.state[parameter] = {
+                    key: value if key == "step" else to_device(value, parameter.device)
+                    for key, value in moments.items()
+                }
 
     def _build_reducer(self) -> None:
         from fairscale.nn.data_parallel import ShardedDataParallel
 
         self._remove_hooks()
-        frozen_for_now = [each for each in self._shard_of if not each.requires_grad]
-        for parameter in frozen_for_now:
-            parameter.requires_grad_(True)
-        self._reducer = ShardedDataParallel(
-            nn.ParameterList(self._shard_of),
+        before = [(each, each.requires_grad, each.grad) for each in self.owners]
+        for parameter in self.owners:
+            parameter.requires_grad_(True).grad = None
+        has_one_dtype = len({each.dtype for each in self.owners}) == 1  # as a bucket has
+        self._reducer = reducer = ShardedDataParallel(
+            nn.ParameterList(self.owners),
             list(self._shards),
             sync_models_at_startup=False,
-            reduce_buffer_size=0,  # its buckets go on reducing zeros once zero_grad has set the gradients to None
+            reduce_buffer_size=_BUCKET_ELEMENTS // self._collective.size if has_one_dtype else 0,
         )
-        self._reducer.refresh_trainable()
-        self._parameters = self._reducer._trainable_params
+        reducer.refresh_trainable()
+        self._parameters = reducer._trainable_params
+        self._bucket_views = {each: each.grad for each in self._parameters if each.grad is not None}
+        self._disarm()
         # For a loss.backward() that goes round the strategy.
-        self._reducer._grad_hooks += [node.register_prehook(self._undo_mean) for node in self._reducer._grad_accs]
-        self._arm([False] * len(self._parameters))
-        for parameter in frozen_for_now:
-            parameter.requires_grad_(False)
+        reducer._grad_hooks += [node.register_prehook(self._undo_mean) for node in reducer._grad_accs]
+        for parameter, requires_grad, gradient in before:
+            parameter.requires_grad_(requires_grad).grad = gradient
 
-    def _arm(self, expected: list[bool]) -> None:
-        """What the wrapper's forward does. Here backward does it: a step may hold several of either."""
-        self._reducer._grad_to_be_reduced = expected
-        self._reducer._bucket_flush_callback_set = False
+    # Gradients.
 
     def resume_accumulating(self) -> None:
         """Call before gradients are added to, or reduced."""
@@ -97,40 +111,58 @@ class Partition:
 
     def reduce_during(self, backward: Callable[[], None]) -> list[Tensor]:
         """Reduce each gradient as ``backward`` produces it. Returns the trainable parameters that got none."""
-        if self._reducer is None:
-            backward()
-            return []
-        waiting = [each.requires_grad for each in self._parameters]
-        self._arm(waiting)
-        backward()
-        missed = [each for each, waits in zip(self._parameters, waiting, strict=True) if waits]
-        if missed:
-            self._arm([False] * len(waiting))
+        if self._reducer is None or not all(each.requires_grad for each in self._parameters):
+            backward()  # what is frozen for now, as by toggle_optimizer, may hold an earlier gradient on some ranks
+            if not (missed := [each for each in self._parameters if each.requires_grad and each.grad is None]):
+                self.reduce()
             return missed
-        # What is frozen for this backward, as by toggle_optimizer, may hold a gradient from an earlier one.
-        if any(not each.requires_grad for each in self._parameters):
-            self.reduce(only_frozen=True)
-        self._note_reduced()
-        return []
+        everything = [True] * len(self._parameters)
+        waiting = self._arm(everything)
+        backward()
+        self._finish(everything)
+        return [each for each, waits in zip(self._parameters, waiting, strict=True) if waits]
 
-    def reduce(self, *, only_frozen: bool = False) -> None:
+    def reduce(self) -> None:
         """Reduce the gradients that any rank has, in an order that all share."""
         if self._reducer is None:
             return
-        held = [each.grad is not None and not (only_frozen and each.requires_grad) for each in self._parameters]
-        anywhere = torch.tensor(held, dtype=torch.int32, device="cpu")
-        self._collective.reduce_(anywhere, "max")
-        expected = anywhere.bool().tolist()
+        held = torch.tensor([each.grad is not None for each in self._parameters], dtype=torch.int32, device="cpu")
+        self._collective.reduce_(held, "max")
+        expected = held.bool().tolist()
+        if not any(expected):
+            return
+        self._arm(expected)
         for parameter, is_expected in zip(self._parameters, expected, strict=True):
             if is_expected and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        if any(expected):
-            self._arm(expected)
-            self._reducer.reduce()
-        self._note_reduced()
+        self._reducer.reduce()
+        self._reducer._flush_reduce_calls()
+        self._finish(expected)
 
-    def _note_reduced(self) -> None:
-        self._reduced = [each for each in self._parameters if each.grad is not None]
+    def _arm(self, expected: list[bool]) -> list[bool]:
+        """What the wrapper's forward does, but a step may hold several forward passes, or none. Returns a live list."""
+        # zero_grad cuts gradients loose from their buckets, and FairScale would go on reducing the stale contents.
+        for parameter, view in self._bucket_views.items():
+            if parameter.grad is None:
+                parameter.grad = view.zero_()
+            elif parameter.grad is not view:
+                parameter.grad = view.copy_(parameter.grad.detach())
+        self._reducer._clear_counters()
+        self._reducer._grad_to_be_reduced = waiting = list(expected)
+        return waiting
+
+    def _disarm(self) -> None:
+        self._reducer._grad_to_be_reduced = [False] * len(self._parameters)
+
+    def _finish(self, expected: list[bool]) -> None:
+        self._disarm()
+        for parameter, is_expected in zip(self._parameters, expected, strict=True):
+            if is_expected and self.owners[parameter] == self._collective.rank:
+                self._reduced.append(parameter)
+            else:
+                parameter.grad = None
+
+    # Weights.
 
     def share_weights(self, optimizer: Optimizer) -> None:
         """After ``optimizer`` has stepped, send what each rank updated to the others."""
@@ -142,7 +174,7 @@ class Partition:
     def dissolve(self) -> None:
         """Leave ordinary parameters, each with memory of its own. Does not communicate."""
         self._remove_hooks()
-        for parameter in self._shard_of:
+        for parameter in self.owners:
             parameter.data = parameter.data.clone()
             parameter.grad = None  # only the owner had it
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
 from rankwise.collectives import Collective
@@ -48,7 +48,7 @@ class FairScale(Strategy):
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         super().prepare(module, make_optimizers)
-        partial_gradients.refuse_coupled_optimizers(self.optimizers, self.plan.strategy)
+        partial_gradients.refuse_optimizers(self.optimizers, LBFGS, self.plan.strategy)
         for name, layer in module.named_modules():
             if self.optimizers and getattr(layer, "sparse", None) is True:
                 raise ConfigurationError(
@@ -56,7 +56,7 @@ class FairScale(Strategy):
                     "Drop sparse=True, or use strategy='ddp'."
                 )
         self._partition = Partition(self.collective, self.optimizers)
-        self.state = _OwnedState(module, self.optimizers, self._partition, self.collective)
+        self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         partition = self._partition
@@ -105,7 +105,8 @@ class FairScale(Strategy):
         return loss
 
     def release(self, *, failed: bool) -> None:
-        if not failed:
+        # With sharded checkpoints the moments stay with their owners: whole, they may not fit one rank.
+        if not failed and self.plan.options.checkpoint_format != "sharded":
             for optimizer in self.optimizers:
                 for parameter in parameters_of(optimizer):
                     if moments := self.state.read_moments(optimizer, parameter):
@@ -119,10 +120,11 @@ class FairScale(Strategy):
 
 class _OwnedState(PartitionedState):
     def __init__(
-        self, module: nn.Module, optimizers: Sequence[Optimizer], partition: Partition, collective: Collective
+        self, module: nn.Module, optimizers: Sequence[Optimizer], owners: Mapping[Tensor, int], collective: Collective
     ) -> None:
         super().__init__(module, optimizers)
-        self._partition, self._collective = partition, collective
+        self._owners = owners  # has no parameter that was never trained here: every rank keeps what state that has
+        self._collective = collective
 
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
         return super().weights(keep=True) if keep else {}  # copies: the parameters are views of a few large buffers
@@ -131,25 +133,25 @@ class _OwnedState(PartitionedState):
         self.module.load_state_dict(weights, strict=strict)
 
     def read_gradient(self, parameter: Tensor) -> Tensor | None:
-        owner = self._partition.owner(parameter)
+        owner = self._owners.get(parameter)
         if owner is None:
             return parameter.grad
         if not self._collective.broadcast(parameter.grad is not None, owner):
             return None
-        whole = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+        whole = torch.empty_like(parameter) if parameter.grad is None else parameter.grad.clone()
         self._collective.broadcast_(whole, owner)
         return whole
 
     def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
-        parameter.grad = value if self._partition.owner(parameter) in (None, self._collective.rank) else None
+        parameter.grad = value if self._owners.get(parameter) in (None, self._collective.rank) else None
 
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
-        owner = self._partition.owner(parameter)
+        owner = self._owners.get(parameter)
         moments = super().read_moments(optimizer, parameter)
         return moments if owner is None else self._collective.broadcast(moments, owner)
 
     def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
-        if self._partition.owner(parameter) in (None, self._collective.rank):
+        if self._owners.get(parameter) in (None, self._collective.rank):
             super().write_moments(optimizer, parameter, moments)
 
 

@@ -25,7 +25,7 @@ def parameters_on_meta(initialiser: Initialiser | None) -> Iterator[None]:
         return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
 
     kept: set[int] = set()
-    with register_module_parameter_registration_hook(drop):
+    with register_module_parameter_registration_hook(drop):  # type: ignore[arg-type]
         yield
 
 

@@ -87,9 +87,9 @@ class ShardedModel:
                 if shard is not original:
                     group["params"][index] = shard
                     if moments := optimizer.state.pop(original, None):
-                        state.write_moments(optimizer, shard, moments)
+                        state.write_moments(optimizer, shard, map_tensors(whole, moments))
 
-    def restore(self, optimizers: Sequence[Optimizer]) -> None:
+    def restore(self, optimizers: Sequence[Optimizer], *, gather_moments: bool) -> None:
         """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers."""
         self.passes.reshard()
         originals = {shard: original for original, shard in self._shards.items()}
@@ -98,7 +98,7 @@ class ShardedModel:
                 for index, shard in enumerate(group["params"]):
                     group["params"][index] = original = originals.get(shard, shard)
                     if moments := optimizer.state.pop(shard, None):
-                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments)
+                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments) if gather_moments else moments
         for original, shard in self._shards.items():
             original.data = _whole_on_cpu(shard)
             original.requires_grad_(shard.requires_grad)

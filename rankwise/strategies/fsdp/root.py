@@ -57,6 +57,11 @@ class Passes:
         if loss.requires_grad:
             loss.register_hook(self._state._pre_backward)
 
+    def end_backward(self) -> None:
+        """Reduce and free whatever the units still hold."""
+        with torch.no_grad():
+            self._state._root_post_backward_final_callback()
+
     def reshard(self) -> None:
         """Put the shards back in the modules, and free the whole parameters."""
         for group in self.groups:

@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState, place_moments
 
 
 class ShardedState(PartitionedState):
-    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer], reshard: Callable[[], None]) -> None:
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], reshard: Callable[[], None] | None = None
+    ) -> None:
         super().__init__(module, optimizers)
-        self._reshard = reshard  # a forward pass with no backward leaves gathered copies in the modules
+        # A forward pass with no backward leaves gathered copies in the modules.
+        self._reshard = reshard or _nothing
 
     def entries(self) -> dict[str, Any]:
         self._reshard()
@@ -53,11 +56,15 @@ class ShardedState(PartitionedState):
             super().write_moments(optimizer, parameter, moments)
             return
         group = next(group for group in optimizer.param_groups if any(parameter is p for p in group["params"]))
-        arrays = {key: value for key, value in moments.items() if isinstance(value, Tensor) and value.dim()}
+        arrays = {key: value for key, value in moments.items() if getattr(value, "shape", None) == parameter.shape}
         counters = {key: value for key, value in moments.items() if key not in arrays}
         placed = place_moments(counters, local(parameter), group)
         placed |= {key: _spread_like(parameter, value) for key, value in arrays.items()}
         optimizer.state[parameter] = {key: placed[key] for key in moments}
+
+
+def _nothing() -> None:
+    """A released module holds whole parameters."""
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -86,10 +93,6 @@ def _fill(target: Tensor, value: Tensor) -> None:
 
 
 def _spread_like(parameter: DTensor, value: Tensor) -> Tensor:
-    if value.shape != parameter.shape:  # a factored moment, such as Adafactor's
-        mesh = parameter.device_mesh
-        copy = value.to(parameter.dtype, copy=True)
-        return DTensor.from_local(copy, mesh, [Replicate()] * mesh.ndim).to(parameter.device)
     spread = torch.empty_like(parameter.detach())
     _fill(spread, value)
     return spread

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer
 
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError
@@ -25,6 +25,7 @@ from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers, parameters_of
 from rankwise.strategies.fsdp import meta, policies
 from rankwise.strategies.fsdp.model import ShardedModel
+from rankwise.strategies.fsdp.second_order import SecondOrder
 from rankwise.strategies.fsdp.state import ShardedState, local
 from rankwise.strategies.fsdp.unused import UnusedParameters
 from rankwise.strategies.needs import Needs
@@ -147,9 +148,10 @@ class FSDP(Strategy):
         )
         ranks_may_differ = self.find_unused_parameters and self.world_size > 1
         self._unused = UnusedParameters(model.passes.groups if ranks_may_differ else [])
+        self._second_order = SecondOrder(model.passes.groups)
         try:
             self.optimizers = make_optimizers()
-            partial_gradients.refuse_coupled_optimizers(self.optimizers, self.plan.strategy)
+            partial_gradients.refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
         except ConfigurationError:
             self.optimizers = []
             self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
@@ -200,9 +202,11 @@ class FSDP(Strategy):
 
     def release(self, *, failed: bool) -> None:
         if not failed or self.world_size == 1:
-            self._model.restore(self.optimizers)
-            self.state = TrainingState(self.module, self.optimizers)
-        del self._model, self._unused, self._replicated
+            # With sharded checkpoints the moments stay sharded: whole, they may not fit one rank.
+            gather_moments = self.plan.options.checkpoint_format != "sharded"
+            self._model.restore(self.optimizers, gather_moments=gather_moments)
+            self.state = (TrainingState if gather_moments else ShardedState)(self.module, self.optimizers)
+        del self._model, self._unused, self._second_order, self._replicated
 
     # The step.
 
@@ -230,10 +234,17 @@ class FSDP(Strategy):
         scaled = loss if self.scaler is None else self.scaler.scale(loss)
         self._model.passes.expect_backward(scaled)
         differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
+        self._end_held_backward()
         if self.syncing:
             self.reduce_gradients(self._replicated)
 
+    def _end_held_backward(self) -> None:
+        if self._second_order.is_holding:
+            self._second_order.is_holding = False
+            self._model.passes.end_backward()
+
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self._end_held_backward()
         self._unused.settle(self.collective)
         replicas.average_gradients(self.collective, self._replicated)
 

@@ -105,7 +105,9 @@ class Feed:
         dropped = [other for other in self._tracks if other.is_dropped and other.reader.purpose is track.reader.purpose]
         self._tracks = [other for other in self._tracks if other not in dropped]
         if track.epochs == 0:
-            track.epochs = max((other.epochs for other in dropped if other.name == track.name), default=0)
+            for other in dropped:
+                if other.name == track.name:
+                    track.epochs, track.epochs_set = other.epochs, other.epochs_set
 
     def _claim(self, track: _Track) -> list[Position] | None:
         """The saved position of the same loader: alike loaders are matched in the order in which they were sharded."""
@@ -124,10 +126,12 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         """Collective: the position of the plain loop's training loaders, in a form that ``weights_only`` loads."""
         training = [track for track in self._tracks if track.reader.purpose is Purpose.TRAIN]
-        begun = [track for track in training if track.saved is None and track.epochs and track.has_claimed]
+        begun = [track for track in training if track.has_claimed and track.saved is None]
         warm = any(track.reader.is_warm for track in self._tracks if track not in training)
         entry = positions.gather(self._strategy, [track.position() for track in begun])
-        entry["loaders"] += [track.saved for track in training if track.saved is not None] + self._unclaimed
+        gathered = dict(zip(begun, entry["loaders"], strict=False))
+        in_order = (gathered.get(track, track.saved) for track in training)
+        entry["loaders"] = [saved for saved in in_order if saved is not None] + self._unclaimed
         return entry | {"evaluation_warm": warm or self._evaluation_was_warm}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -160,7 +164,7 @@ class _Track:
         self.saved: list[Position] | None = None
         self.has_claimed = False
         self.shards: weakref.WeakSet[Shard] = weakref.WeakSet()
-        self._epochs_set = [getattr(sampler, "epoch", None) for sampler in epoch_takers(loader)]
+        self.epochs_set: list[Any] = []
         try:
             self.given: Any = weakref.ref(loader)
             reader.hold_weakly(loader)
@@ -173,10 +177,10 @@ class _Track:
 
     def start_epoch(self, loader: Any) -> None:
         samplers = epoch_takers(loader)
-        for sampler, as_we_left_it in zip(samplers, self._epochs_set + [None] * len(samplers), strict=False):
-            if getattr(sampler, "epoch", None) == as_we_left_it:  # else the loop has set it itself
+        for sampler, as_we_left_it in zip(samplers, self.epochs_set + [None] * len(samplers), strict=False):
+            if getattr(sampler, "epoch", None) in (None, 0, as_we_left_it):  # else the loop has set it itself
                 sampler.set_epoch(self.epochs)
-        self._epochs_set = [getattr(sampler, "epoch", None) for sampler in samplers]
+        self.epochs_set = [getattr(sampler, "epoch", None) for sampler in samplers]
         self.epochs += 1
 
     def position(self) -> Position:

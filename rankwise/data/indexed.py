@@ -166,6 +166,11 @@ class IndexedReader(Reader):
                 self._dealt = dealt
                 yield batch
 
+        # An iterator that the loader keeps may stem from a look at it outside the loop.
+        if getattr(loader, "_initial_iter_for_state_dict", False):
+            vars(loader).update(_initial_iter_for_state_dict=False, _iterator=None)
+        if hasattr(getattr(loader, "_iterator", None), "_index_sampler"):
+            loader._iterator._index_sampler = dealer
         overlay = {}
         if self.purpose is not Purpose.TRAIN and deal.count > 1 and not getattr(loader, "in_order", True):
             self._strategy.feed.warn_once(

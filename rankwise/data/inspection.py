@@ -166,9 +166,12 @@ def epoch_takers(loader: Any) -> list[Any]:
     """The outermost samplers with a ``set_epoch``. Passing it on is their own business."""
 
     def takes(value: Any) -> bool:
-        return not isinstance(value, Dataset) and callable(getattr(value, "set_epoch", None))
+        return not is_data(value) and callable(getattr(value, "set_epoch", None))
 
-    found = _reachable(loader, lambda value: not (takes(value) or isinstance(value, Dataset)))
+    def is_data(value: Any) -> bool:
+        return isinstance(value, Dataset) or value is getattr(loader, "dataset", None)
+
+    found = _reachable(loader, lambda value: not (takes(value) or is_data(value)))
     return [value for _, value in islice(found, _MOST_OBJECTS) if value is not loader and takes(value)]
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from rankwise.data import lockstep, randomness
 from rankwise.data.dealing import Deal, Tail
-from rankwise.data.inspection import Memory, is_map_style, is_stateful, iterate, length_of, overlaid
+from rankwise.data.inspection import Memory, has_own_iter, is_map_style, is_stateful, iterate, length_of, overlaid
 from rankwise.data.lockstep import Mark, Marked
 from rankwise.health.workers import shield_workers
 from rankwise.rank_zero import rank_zero_info
@@ -312,8 +312,8 @@ class Reader:
     def _seek_between_passes(self, own: Position) -> None:
         self.loader.load_state_dict(own["state"])
         self.mark = Mark(ended=own["ended"], state=own["state"])
-        if not own["ended"]:
-            iter(self.loader)  # takes up the pass that the loop had left, so that the next is a new one
+        if not has_own_iter(self.loader):
+            iter(self.loader)  # torchdata takes up the old pass here, so that the next is a new one
 
         def new_pass() -> Marked:
             # The state may be that of the old pass's last batch, from which the loader goes on to find nothing.

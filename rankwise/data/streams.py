@@ -85,7 +85,7 @@ class StreamPart(IterableDataset[Any]):
 
 class _SizedPart(StreamPart):
     def __len__(self) -> int:
-        return self.deal.steps(len(self.stream))
+        return self.deal.steps(len(self.stream)) * self.deal.size  # the loader divides it by its batch size
 
 
 class _Stateful:
@@ -176,7 +176,6 @@ def _split(loader: Any, deal: Deal, *, marked: bool) -> Any:
     vars(split).update(
         dataset=part,
         batch_sampler=None,
-        batch_size=None,
         drop_last=False,
         collate_fn=partial(_collate, loader.collate_fn),
         _iterator=None,
@@ -251,9 +250,11 @@ class StreamReader(Reader):
         if own["kind"] != self.kind:
             return self._start_over(own)
         self._used = saved["used"]
+        by_state = own["state"] is not None and is_stateful(self.loader) and is_stateful(self._part.stream)
         if own["layout"] == self.layout:
+            self._skipped = {} if by_state else saved["skipped"]
             if own["state"] is None:
-                self._skipped = self._used = saved["skipped"]
+                self._used = self._skipped  # reading past the batches counts them again
             super()._seek_into_pass(positions, own)
             assert self.mark is not None
             self.mark.used = self._used
@@ -262,7 +263,7 @@ class StreamReader(Reader):
             return self._start_over(own)
         self._skipped = self._used
         first = Mark(place=[randomness.decode(state) for state in saved["origin"]], used=self._used)
-        if own["state"] is not None and own["layout"][2] == self._workers <= 1 and is_stateful(self.loader):
+        if by_state and own["layout"][2] == self._workers <= 1:
             self._skipped = {}
             self.loader.load_state_dict(own["state"])
             iterator = self._iterate({}, resumed=True)

@@ -18,6 +18,7 @@ from rankwise.health.workers import shield_workers
 from rankwise.lightning.internals import prediction
 from rankwise.lightning.internals.fetching import Driver, Fetch, current_fetch, release
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.resume import Resume
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
@@ -26,7 +27,9 @@ _UNSPLIT = "_rankwise_unsplit"
 
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    Loaders(trainer, bridge, patches)
+    loaders = Loaders(trainer, bridge, patches)
+    if trainer.state.fn == "fit":
+        loaders.before_first_pass = Resume(trainer, bridge, patches).hold
     prediction.install(trainer, bridge, patches)
 
 
@@ -123,6 +126,7 @@ class Loaders:
         if self._trainer.current_epoch > 0:
             self._set_epoch(combined)
         for reader in self._made:
+            reader.limit = self._trainer.limit_train_batches if type(self._trainer.limit_train_batches) is int else None
             reader.reads_ahead = not hasattr(getattr(reader.loader, "sampler", reader.loader), "__len__")
         stock()
 

@@ -1,0 +1,177 @@
+"""Where a fit stands, exactly, at whatever moment a checkpoint is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from rankwise.data import positions, randomness
+from rankwise.data.feed import name_of
+from rankwise.data.reader import Point, Position, Reader
+from rankwise.lightning.internals import totals
+from rankwise.lightning.internals.fetching import current_fetch, driver_of
+from rankwise.lightning.internals.patches import Patches
+
+if TYPE_CHECKING:
+    from rankwise.lightning.bridge import Bridge
+
+# What has happened last, and so what a resumed run still owes.
+TRAINED = "trained"
+VALIDATED = "validated"
+BATCH_OVER = "batch over"
+EPOCH_HOOKS = "epoch hooks"
+EPOCH_OVER = "epoch over"
+MID_EPOCH = (TRAINED, VALIDATED, BATCH_OVER)
+
+
+class Moment(NamedTuple):
+    counters: dict[str, Any]
+    loaders: list[Any]
+    """A ``Point`` for each reader or, once the epoch's data is over, its ``Position``."""
+    random: Any
+
+
+class Progress:
+    """Follows the fit loop. Gradients are in no checkpoint, so a moment inside a step counts as the one before it."""
+
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+        self._trainer = trainer
+        self._core = bridge.core
+        self._fit_loop = fit_loop = trainer.fit_loop
+        self._loop = loop = fit_loop.epoch_loop
+        self.stage: str | None = None
+        self.carried: list[dict[str, Any]] = []
+        """What was logged in this epoch before it was resumed."""
+        self.evaluation_was_warm = False
+        self._before_step: Moment | None = None
+        self._ready_before = 0
+        self._resumed_marks: list[Any] = []
+        self._resumed_cycled: list[bool] = []
+        self._stopped: tuple[Moment, list[dict[str, Any]]] | None = None
+        self._random_at_stop: Any = None
+        patches.around(fit_loop, "on_advance_start", self._start_epoch)
+        patches.around(loop, "advance", self._advance)
+        patches.around(loop.val_loop, "_on_evaluation_end", self._end_validation)
+        patches.around(loop, "on_advance_end", self._end_batch)
+        patches.around(fit_loop, "on_advance_end", self._end_epoch)
+
+    @property
+    def readers(self) -> list[Reader]:
+        driver = driver_of(self._fit_loop)
+        return [] if driver is None else driver.readers
+
+    def _start_epoch(self, stock: Callable[[], None]) -> None:
+        self.stage, self._stopped, self._random_at_stop = EPOCH_OVER, None, None
+        self._before_step = self._now()
+        stock()
+
+    def _advance(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        if self.stage == BATCH_OVER and not self._loop._should_accumulate():
+            self._before_step = self._now()
+        stage, self.stage, self._stopped, self._random_at_stop = self.stage, TRAINED, None, None
+        self._ready_before = self._loop.batch_progress.current.ready
+        try:
+            stock(fetcher)
+        except StopIteration:
+            self.stage = stage
+            raise
+
+    def _end_validation(self, stock: Callable[[], None]) -> None:
+        if self.stage == TRAINED:
+            self.stage = VALIDATED
+        stock()
+
+    def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+        if self._trainer.should_stop and not self._validation_is_due(fetcher):
+            self._random_at_stop = randomness.capture(self._core.device)  # stopping adds a validation, which draws
+        stock(fetcher)
+        self.stage = BATCH_OVER
+
+    def _validation_is_due(self, fetcher: Any) -> bool:
+        with Patches() as patches:
+            patches.set(self._trainer, "should_stop", False)
+            return bool(self._loop._should_check_val_fx(fetcher))
+
+    def _end_epoch(self, stock: Callable[[], None]) -> None:
+        trainer = self._trainer
+        stops = 0 <= trainer.max_steps <= trainer.global_step or (
+            trainer.should_stop and self._fit_loop._can_stop_early
+        )
+        if stops and self.stage == BATCH_OVER and not self._loop._num_ready_batches_reached():
+            # Lightning now counts the epoch as done, though its data is not.
+            moment = self._moment()
+            self._stopped = moment._replace(counters=moment.counters | {"stopped": True}), self._totals()
+        totals.add(self._loop._results, self.carried, self._core.device)
+        self.stage, self.carried, self._random_at_stop = EPOCH_HOOKS, [], None
+        stock()
+        self.stage = EPOCH_OVER
+
+    def resumed(self, stage: str, cycled: list[bool]) -> None:
+        """The loop has been put back into an epoch, and has fetched nothing yet."""
+        self.stage, self._ready_before = stage, -1
+        self._resumed_marks, self._resumed_cycled = [reader.mark for reader in self.readers], cycled
+        self._before_step = self._now()
+
+    def _now(self) -> Moment:
+        loop, readers, stage = self._loop, self.readers, self.stage
+        fetch = current_fetch(self._fit_loop)
+        counters = {
+            "stage": stage,
+            "step": loop.global_step,
+            "epoch": self._trainer.current_epoch,
+            "batch": loop.batch_progress.current.ready,
+            "all_batches": loop.batch_progress.total.ready,
+            "logged_steps": loop._batches_that_stepped,
+            "last": loop._num_ready_batches_reached(),
+            "cycled": fetch.cycled if fetch else self._resumed_cycled,
+            "stopped": False,
+            "reloads": [self._fit_loop._last_train_dl_reload_epoch, loop.val_loop._last_val_dl_reload_epoch],
+        }
+        loaders: list[Any]
+        if stage in MID_EPOCH and not counters["last"]:
+            marks = fetch.marks if fetch else self._resumed_marks or [None] * len(readers)
+            loaders = [reader.point(mark) for reader, mark in zip(readers, marks, strict=True)]
+        else:
+            loaders = [reader.position(Point(reader.mark), epoch_over=True) for reader in readers]
+        return Moment(counters, loaders, self._random_at_stop or randomness.capture(self._core.device))
+
+    def _moment(self) -> Moment:
+        loop, before = self._loop, self._before_step
+        if self.stage in MID_EPOCH and before is not None and before.counters["step"] == loop.global_step:
+            unfinished = loop.batch_progress.current.processed <= self._ready_before
+            if unfinished or loop._should_accumulate():
+                return before
+        return self._now()
+
+    def _totals(self) -> list[dict[str, Any]]:
+        return self.carried + totals.read(self._loop._results)
+
+    def entry(self) -> dict[str, Any] | None:
+        """Collective: what a checkpoint holds for data. None before training has begun."""
+        if self.stage is None:
+            return None
+        moment, logged = self._stopped or (self._moment(), self._totals())
+        counters, val_loop = moment.counters, self._loop.val_loop
+        epochs = counters["epoch"] + (counters["stage"] != EPOCH_OVER)
+        loaders: list[Position] = [
+            (reader.position(at) if isinstance(at, Point) else at) | {"name": name_of(reader.loader), "epochs": epochs}
+            for reader, at in zip(self.readers, moment.loaders, strict=False)
+        ]
+        connector = self._trainer._logger_connector
+        metrics = connector.callback_metrics if self.stage == EPOCH_HOOKS else connector._callback_metrics
+        entry = positions.gather(
+            self._core,
+            loaders,
+            moment.random,
+            totals=logged if counters["stage"] in MID_EPOCH else [],
+            metrics={name: value.item() for name, value in metrics.items() if _is_number(value)},
+        )
+        evaluation = driver_of(val_loop)
+        warm = evaluation is not None and any(reader.is_warm for reader in evaluation.readers)
+        return entry | {"evaluation_warm": warm or self.evaluation_was_warm, "trainer": counters}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()

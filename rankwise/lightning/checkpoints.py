@@ -35,6 +35,7 @@ class Checkpoints:
         self._fitted: tuple[TrainingState, list[Optimizer]] | None = None
         self._snapshot: Snapshot | None = None
         self._source: Any = None
+        self._is_loading = False
         self._awaits_setup = False
         self._deferred_weights: tuple[Mapping[str, Any], bool] | None = None
         self._state_is_lost = False
@@ -179,10 +180,23 @@ class Checkpoints:
 
     # Loading.
 
-    def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
+    @contextmanager
+    def loading(self, path: Any) -> Iterator[None]:
+        """The ranks agree on the outcome when the outermost of these ends."""
+        if self._is_loading or not path:
+            yield
+            return
         wait_for_saves(self._core)
+        self._is_loading = True
+        try:
+            with operation("load_checkpoint", sealed=True), reported("load", path, self._core.collective):
+                yield
+        finally:
+            self._is_loading = False
+
+    def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
         self._source = path
-        with operation("load_checkpoint", sealed=True), reported("load", path, self._core.collective):
+        with self.loading(path):
             checkpoint: dict[str, Any] = self._read(path, weights_only)
             layout.check(checkpoint, layout.LIGHTNING_VERSION)
         return checkpoint

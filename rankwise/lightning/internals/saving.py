@@ -27,6 +27,13 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
         # It stays after the call: the optimizer state is still spread over the ranks then.
         trainer.save_checkpoint = _ShardedSave(trainer)
     patches.around(trainer, "save_checkpoint", _as_one_operation)
+
+    def resume_start(start: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        # Lightning loads under a process-wide lock. Ranks may be threads, so they must not wait for each other in it.
+        with bridge.checkpoints.loading(checkpoint_path):
+            start(checkpoint_path, *args, **kwargs)
+
+    patches.around(trainer._checkpoint_connector, "resume_start", resume_start)
     if not sharded:
         return
 

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import sys
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 import rankwise
 
@@ -97,8 +99,8 @@ class LanguageModel(lightning.LightningModule):
 
 class ReportValidation(lightning.Callback):
     def on_validation_end(self, trainer, module):
-        loss = trainer.callback_metrics["val_loss"]
-        module.print(f"step {trainer.global_step:5}  validation loss {loss:.3f}")
+        if trainer.is_global_zero:
+            tqdm.write(f"step {trainer.global_step:5}  validation loss {trainer.callback_metrics['val_loss']:.3f}")
 
 
 class TrainingBar(TQDMProgressBar):
@@ -107,9 +109,7 @@ class TrainingBar(TQDMProgressBar):
     total_train_batches = property(lambda self: min(self.trainer.num_training_batches, self.trainer.max_steps))
 
     def init_validation_tqdm(self):
-        bar = super().init_validation_tqdm()
-        bar.close()
-        return bar
+        return tqdm(disable=True)
 
     init_sanity_tqdm = init_validation_tqdm
 
@@ -151,7 +151,7 @@ def parse_arguments(argv):
     parser.add_argument("--strategy", default="deepspeed_stage_3", help="see `rankwise list` (default: %(default)s)")
     parser.add_argument("--devices", help="a count, or GPU indices as in 0,2 (default: all GPUs, or else 2 CPU ranks)")
     parser.add_argument("--precision", default="32-true", help="such as bf16-mixed (default: %(default)s)")
-    parser.add_argument("--steps", type=positive, default=280, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=positive, default=400, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--width", type=positive, default=128, help="a multiple of 4 (default: %(default)s)")
     parser.add_argument("--layers", type=positive, default=2, help="transformer blocks (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=Path("runs"), metavar="DIR", help="(default: %(default)s)")
@@ -163,6 +163,7 @@ def parse_arguments(argv):
 
 def main(argv=None):
     arguments = parse_arguments(argv)
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
     training, validation = split(read_text(arguments.text))
     lightning.seed_everything(0, verbose=False)
     on_gpus = torch.cuda.is_available()

@@ -35,7 +35,7 @@ def test_trains_under_zero_3_and_writes_an_ordinary_checkpoint(demo):
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < losses[0] - 1
     (path,) = re.findall(r"checkpoint: (.*\.ckpt)", output)
-    assert Path(path).is_relative_to(Path("runs").resolve())
+    assert Path(path).resolve().is_relative_to(Path("runs").resolve())
     model = demo.LanguageModel.load_from_checkpoint(path, map_location="cpu")
     validation = demo.split(demo.read_text(None))[1]
     assert model.network.head.weight is model.network.tokens.weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 
@@ -87,6 +88,12 @@ def check_settings(settings: Settings) -> None:
     limit = settings.get("gradient_clipping", 0)
     if type(limit) not in (int, float) or limit < 0:
         raise ConfigurationError(f'{source} has gradient_clipping={limit!r}. Give a number, 0 for none, or "auto".')
+    for name in ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale"):
+        value = settings.get(f"fp16.{name}", 1)
+        if type(value) not in (int, float) or not 0 <= value <= (127 if name == "initial_scale_power" else math.inf):
+            raise ConfigurationError(
+                f"{source} has fp16.{name}={value!r}. Give a number, 0 or more (and at most 127 for a power)."
+            )
     for path in ("fp16.enabled", "bf16.enabled", "torch_autocast.enabled"):
         if not isinstance(settings.get(path, False), bool):
             raise ConfigurationError(f'{source} has {path}={settings.get(path)!r}. Give true, false or "auto".')
@@ -120,7 +127,7 @@ def check_plan(settings: Settings, plan: Plan) -> None:
     if settings.get("torch_autocast.enabled"):
         if precision.autocast is not torch.bfloat16:
             raise settings.contradiction("torch_autocast.enabled", f"{flag}, and it needs 'bf16-mixed'")
-        if settings.get("torch_autocast.dtype", "bfloat16").removeprefix("torch.") not in ("bfloat16", "bf16"):
+        if str(settings.get("torch_autocast.dtype", "bfloat16")).removeprefix("torch.") not in ("bfloat16", "bf16"):
             raise settings.contradiction("torch_autocast.dtype", flag)
         is_bfloat, flag = False, f"{flag} with torch_autocast"
     settings.agree("fp16.enabled", is_half, flag)
@@ -133,7 +140,7 @@ def check_plan(settings: Settings, plan: Plan) -> None:
             "CPU lacks. Use precision='bf16-mixed' or '32-true'."
         )
     for section in (OFFLOAD_OPTIMIZER, OFFLOAD_PARAMETERS):
-        folder = settings.get(f"{section}.nvme_path")
+        folder = str(settings.get(f"{section}.nvme_path"))
         if settings.offload_device(section) == "nvme" and not (Path(folder).is_dir() and os.access(folder, os.W_OK)):
             raise ConfigurationError(
                 f"nvme_path={folder!r} is not a folder that this process can write to. "

@@ -24,6 +24,7 @@ _HINTS = (
     (r"True|False|None", "JSON spells these true, false and null."),
     (r",?\s*[\]}]", "Look for a trailing comma or a missing value."),
     (r"\\", "Write a backslash twice."),
+    (r"```", "Remove the Markdown fence."),
     (r"\u00a0", "That is a no-break space: use a plain one."),
 )
 

@@ -58,7 +58,8 @@ class Gradients:
         engine.set_gradient_accumulation_boundary(last)
         self._zero.clear_backward_seen_flag()
         engine._running_engine_backward = True
-        self._arrivals = arrivals = []
+        arrivals: list[Tensor] = []
+        self._arrivals = arrivals
         try:
             engine._backward_prologue()
             differentiate(loss if self._zero.loss_scale == 1 else loss.float() * self._zero.loss_scale)

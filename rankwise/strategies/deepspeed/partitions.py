@@ -104,7 +104,7 @@ class FlatPartitions(Partitions):
         zero = self.zero
         if zero.cpu_offload:
             zero._wait_for_offload_copies()
-        pieces = [self.blocks[0].grad] if zero.cpu_offload else list(zero.averaged_gradients[0])
+        pieces: list[Any] = [self.blocks[0].grad] if zero.cpu_offload else list(zero.averaged_gradients[0])
         starts = [0, *accumulate(piece.numel() for piece in pieces[:-1])]
         found = []
         for parameter in parameters:
@@ -164,6 +164,7 @@ class ParameterPartitions(Partitions):
     def finish(self) -> None:
         self.engine.set_gradient_accumulation_boundary(True)
         self.zero.finalize_gradient_accumulation_boundary()
+        self.zero._fill_missing_grad_partitions()  # which still hold an earlier pass's gradients
 
     def discard(self) -> None:
         self.zero.zero_grad()

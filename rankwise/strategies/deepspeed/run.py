@@ -60,6 +60,12 @@ class ZeroRun:
         self.engine = deepspeed.initialize(
             model=module, optimizer=self.stand_in, config=self.config, dist_init_required=False
         )[0]
+        self._in_step = False
+        self._ignore_within_steps(self.engine, "_forward_prologue")
+        self._ignore_within_steps(self.engine, "_forward_epilogue")
+        if self._stage == 3:
+            offload = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
+            self._ignore_within_steps(offload.get_param_coordinator(), "reset_step")
         self._hooks = mixed.widen_norms(module) if narrowed else []
 
         partitions = self.gradients = None
@@ -73,11 +79,26 @@ class ZeroRun:
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed's work around a forward pass is in hooks on the module. The engine's own would end autocast."""
         module = self._module
+
+        def step() -> tuple[Any]:
+            self._in_step = True
+            try:
+                return (function(*args, **kwargs),)  # stage 3 fails on a bare number, string or array
+            finally:
+                self._in_step = False
+
         with self._precision.computing(self._collective.device):
-            if function is module:
-                return module(*args, **kwargs)
-            # In a tuple, because stage 3 fails on a result that is a number, a string or an array.
-            return call_as_forward(module, module, lambda: (function(*args, **kwargs),))[0]
+            if function is module or self._in_step:
+                return function(*args, **kwargs)
+            return call_as_forward(module, module, step)[0]
+
+    def _ignore_within_steps(self, owner: Any, name: str) -> None:
+        """DeepSpeed takes a step's own ``self(x)`` for a whole forward pass.
+
+        Stage 3 would then stop prefetching, and for the rest of the step leave weights empty when they are read.
+        """
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *args: None if self._in_step else method(*args))
 
     def has_new_parameters(self) -> bool:
         """Whether fine-tuning has unfrozen, or added to the optimizer, something that DeepSpeed does not hold."""
@@ -123,7 +144,7 @@ class ZeroRun:
         for group in stand_in.optimizer.param_groups if communicate else ():
             for parameter in filter(stand_in.holds, group["params"]):
                 if moments := stand_in.read_moments(parameter):
-                    like = torch.empty(0, dtype=torch.float32, device="cpu")
+                    like = torch.empty(0, dtype=torch.float32, device=parameter.device)
                     stand_in.optimizer.state[parameter] = place_moments(moments, like, group)
         return TrainingState(module, [stand_in.optimizer])
 

@@ -111,7 +111,7 @@ class DeepSpeed(Strategy):
         settings = self._settings
         checks.check_plan(settings, plan)
         mixed.check_scaling(settings, plan.parts.precision)
-        # Importing DeepSpeed starts CUDA, which a process that is about to fork must not.
+        # Importing DeepSpeed may start CUDA, which a process that is about to fork must not.
         if settings.is_users and not (plan.accelerator == "cuda" and plan.launcher == "fork"):
             config = filling.engine_config(settings, plan.parts.precision.compute_dtype)
             library.validate(config, settings.source, plan.accelerator)

@@ -50,18 +50,20 @@ class Weights:
     def follow(self, engine: Any, partitions: Partitions | None) -> None:
         """Put the unrounded values into the master copy that the engine has made."""
         self._engine, self._partitions = engine, partitions
-        for block in range(len(partitions.blocks) if partitions else 0):
-            assert partitions is not None
+        if partitions is not None:
+            self._unround_masters(partitions)
+            self._versions = {p: p._version for p in partitions.parts if not is_sharded(p)}
+        for parameter, (kept, values) in self._exact.items():
+            part = Part.even(kept.shape, self._collective)
+            self._exact[parameter] = part, values[part.start - kept.start :][: part.size].clone()
+
+    def _unround_masters(self, partitions: Partitions) -> None:
+        for block in range(len(partitions.blocks)):
             rounded = [p for p, part in partitions.parts.items() if part.block == block and p in self._exact]
             with partitions.opened(block, write=True) as master:
                 for parameter in rounded:
                     (kept, values), part = self._exact.pop(parameter), partitions.parts[parameter]
                     part.of_block(master).copy_(values[part.start - kept.start :][: part.size])
-        for parameter, (kept, values) in self._exact.items():
-            part = Part.even(kept.shape, self._collective)
-            self._exact[parameter] = part, values[part.start - kept.start :][: part.size].clone()
-        if partitions is not None:
-            self._versions = {p: p._version for p in partitions.parts if not is_sharded(p)}
 
     def adopt_edits(self) -> None:
         """Carry a user's in-place changes, such as a clamp, over to the master copy. The step would undo them."""

@@ -11,7 +11,9 @@ import rankwise
 from rankwise.launchers.spawn import preload
 from rankwise.strategies import DeepSpeed
 
-preload(__name__)
+# DeepSpeed imports the last three when an engine first starts, which would cost every launch seconds.
+preload(__name__, "deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.runtime.superoffload.superoffload_stage3")
+preload("deepspeed.module_inject.auto_ep_layer")
 
 ROWS = 12
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -132,6 +132,7 @@ def test_lightnings_arguments_make_the_config_that_lightning_makes():
         ({"config": {"zero_optimization": {"stge": 3}}}, "unknown key 'stge'. Did you mean 'stage'"),
         ({"config": {"zero_optimization": {"reduce_bucket_size": "big"}}}, "reduce_bucket_size='big'"),
         ({"config": {"zero_optimization": 3}}, "must be an object"),
+        ({"config": {"fp16": {"initial_scale_power": "16"}}}, "initial_scale_power='16'. Give a number"),
         ({"config": {"train_batch_size": 0}}, "train_batch_size=0"),
         ({"config": {"tensor_parallel": {"autotp_size": 2}}}, "data parallelism only"),
         ({"config": {"bf16": {"enabled": True}}}, r"bf16\.enabled=True, but precision='32-true'"),
@@ -157,7 +158,9 @@ def test_bad_settings_are_refused_when_connecting(options, message):
 def test_a_config_that_contradicts_a_trainer_flag_shows_both(config, flags, message):
     strategy = DeepSpeed(config=config, launcher="spawn")
 
-    with pytest.raises(ConfigurationError, match=message):  # from a rank it would be a RankFailedError
+    with pytest.raises(ConfigurationError, match=message) as caught:
         rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, **QUIET, **flags).fit(
             Module(), loader([0], 2)
         )
+
+    assert caught.value.__cause__ is None  # which would be the traceback of a rank

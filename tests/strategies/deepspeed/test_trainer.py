@@ -108,6 +108,35 @@ def test_manual_optimization_with_several_steps_a_batch():
     assert_all_close(on_ranks(manual_runs), dict(net.state_dict()))
 
 
+class Penalised(Module):
+    def forward(self, *batch):
+        return self.net(*batch)
+
+    def training_step(self, batch):
+        return self(*batch) + self.net.extra.weight.square().sum()
+
+
+def penalised_run():
+    module, fitter, traces = Penalised(), trainer("3"), []
+    module.on_train_batch_end = lambda *_: traces.append(
+        fitter.strategy.core.wrapper.optimizer.parameter_offload.get_param_coordinator().is_complete_trace()
+    )
+    fitter.fit(module, loader(range(6), 2))
+    return dict(module.net.state_dict()), traces[-1]
+
+
+def test_a_step_that_calls_its_module_can_still_read_weights_and_prefetch():
+    net, optimizer = PlainTorch().setup(make_net, adam)
+    for step in range(6):
+        (net(*rows(step)) + net.extra.weight.square().sum()).backward()
+        PlainTorch().step(optimizer)
+
+    weights, prefetches = on_ranks(penalised_run)
+
+    assert_all_close({"3": weights}, dict(net.state_dict()))
+    assert prefetches
+
+
 class ClipsInTheHook(Module):
     def on_before_optimizer_step(self, optimizer):
         torch.nn.utils.clip_grad_norm_(self.parameters(), 0.3)

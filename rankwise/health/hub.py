@@ -126,13 +126,14 @@ class Hub:
         known = self._cause
         if known is not None and known.fatal:
             return
-        if known is not None and known.launch == max(status.launch for status in self._statuses.values()):
-            # A rank that exits by itself, or loses a peer, after an exception: the exception is still the cause.
-            follows = (cause.status or 0) > 0 or cause.kind == "echo" or not self._recovered
-            if follows and (cause.fatal or cause.kind == "echo"):
-                self._conclude(replace(known, fatal=True))
-            if follows or not cause.fatal:
-                return
+        if known is not None and not cause.fatal and cause.launch <= known.launch:
+            return
+        latest = max(cause.launch, *(status.launch for status in self._statuses.values()))
+        # A rank that exits by itself, or loses a peer, after an exception: the exception is still the cause.
+        follows = (cause.status or 0) > 0 or cause.kind == "echo" or not self._recovered
+        if known is not None and known.launch >= latest and follows:
+            self._conclude(replace(known, fatal=True))
+            return
         self._candidates.append((time.monotonic(), cause))
 
     def _decide(self, *, at_once: bool = False) -> None:

@@ -20,7 +20,6 @@ from rankwise.collectives.rendezvous import Seat
 from rankwise.errors import RankFailedError
 from rankwise.health import causes
 from rankwise.health.activity import job_is_lost, operation
-from rankwise.health.causes import Cause
 from rankwise.health.diagnosis import Limits
 from rankwise.health.hub import Hub
 from rankwise.health.preemption import Preempted
@@ -73,6 +72,7 @@ def supervised(seat: Seat, options: Options) -> Iterator[None]:
     if _process.hub is not None:
         _process.hub.limits = limits
     if watchdog.working:  # a launch inside a launch
+        watchdog.ring()
         yield
         return
     _begin(watchdog)
@@ -109,7 +109,6 @@ def leave() -> None:
         known = watchdog.cause if watchdog.told else None
         cause = replace(known or causes.raised(uncaught, watchdog.rank, watchdog.launch), fatal=True)
         watchdog.first_cause(cause)
-        watchdog.wait_until(lambda: watchdog.lost, 2)
         watchdog.told = True
     watchdog.finished = True
     watchdog.ring()

@@ -102,7 +102,7 @@ class Watchdog:
         """Why this launch failed, given the exception that this rank has met."""
 
         def is_known() -> bool:
-            return self.cause is not None and (self.cause.fatal or own.kind != "echo")
+            return self.cause is not None and (self.cause.fatal or (not own.fatal and self.cause.launch == own.launch))
 
         if own.kind == "echo" and self.hub_left:
             waiting = Status(operation="a collective", line=own.line)

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from rankwise.clusters.membership import hydra_folder
 
@@ -47,11 +48,8 @@ def _first_folder(program: Sequence[str]) -> str:
     script, file = program[-1] if program else "", getattr(sys.modules["__main__"], "__file__", None) or ""
     if script and not os.path.isabs(script) and file.endswith(os.sep + script):
         return file.removesuffix(script)
-    # A shell sets "_" to the program that it starts. PWD from anyone else may be left over from another process.
-    started, shell_folder = os.environ.get("_", ""), os.environ.get("PWD", "")
-    programs = (shutil.which(sys.orig_argv[0]), sys.executable, script)
-    if started in programs and os.path.isdir(shell_folder):
-        return shell_folder
+    if _was_started_by_a_shell(script) and os.path.isdir(os.environ.get("PWD", "")):
+        return os.environ["PWD"]
     at_import: str = multiprocessing.process.ORIGINAL_DIR or os.getcwd()  # type: ignore[attr-defined]
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     if spec is not None and at_import not in sys.path:  # -m puts the first folder at the head of the search path
@@ -61,6 +59,16 @@ def _first_folder(program: Sequence[str]) -> str:
         if head and os.path.isdir(head[-1]):
             return head[-1]
     return at_import
+
+
+def _was_started_by_a_shell(script: str) -> bool:
+    """A shell sets "_" to the program that it starts. Any other parent hands on its own "_", and a stale PWD."""
+    started = os.environ.get("_", "")
+    try:
+        parents = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
+    except OSError:
+        return False
+    return started in (shutil.which(sys.orig_argv[0]), script) and os.fsencode(f"_={started}") not in parents
 
 
 def _for_hydra_job(arguments: Sequence[str], folder: str) -> list[str]:

@@ -214,6 +214,6 @@ class _Sibling(Keeper):
 
 
 def _exit_with_failure() -> None:
-    """Set the exit status from an exit handler. ``os._exit`` would skip the other handlers, and lose unflushed files."""
+    """Set the exit status from an exit handler. ``os._exit`` would skip the other handlers, and lose buffered text."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

@@ -93,7 +93,10 @@ class Spawn(_Copies):
                 pickle.dump(orders, file)
                 file.flush()
                 given = [each for each in descriptors if each is not None]
-                return fork_server.fork(modules, [file.fileno(), packed.fileno(), *given])
+                process = fork_server.fork(modules, [file.fileno(), packed.fileno(), *given])
+            if orders.layout.topology.local_rank == orders.layout.topology.local_size - 1:
+                packed.close()  # its memory is free once the ranks have read it
+            return process
 
         return start
 

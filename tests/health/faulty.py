@@ -32,10 +32,10 @@ def commit(strategy, fault):
         os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
-def impatiently(strategy, function, timeout=2):
+def impatiently(strategy, function, report_after=0.5):
     """Shorten the limits only now, since starting up may take any time on a busy machine."""
     strategy.barrier()
-    inner = rankwise.connect(strategy="ddp", devices=strategy.world_size, timeout=timeout, report_after=0.5)
+    inner = rankwise.connect(strategy="ddp", devices=strategy.world_size, timeout=2, report_after=report_after)
     return inner.launch(lambda _: function())
 
 

@@ -3,8 +3,10 @@
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import rankwise
+from rankwise.launchers import Spawn
 
 
 def free_port():
@@ -12,7 +14,7 @@ def free_port():
         return taken.getsockname()[1]
 
 
-def _with_variables(strategy, variables, function, args):
+def _with_variables(variables, function, args, seat):
     os.environ.update(variables)
     return function(*args)
 
@@ -21,8 +23,7 @@ def in_processes(environments, function, *args):
     """What ``function`` returns or raises in each environment, all at once."""
 
     def run(variables):
-        host = rankwise.connect(strategy="ddp", devices=1, launcher="spawn")
-        return host.launch(_with_variables, variables, function, args)
+        return Spawn().launch(rankwise.connect(devices=1).plan, partial(_with_variables, variables, function, args))
 
     with ThreadPoolExecutor(len(environments)) as pool:
         futures = [pool.submit(run, variables) for variables in environments]

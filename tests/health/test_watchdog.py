@@ -66,11 +66,11 @@ def test_a_slow_rank_is_only_reported(strategy, waiting_in, line):
 
 
 def all_pause(strategy):
-    faulty.impatiently(strategy, lambda: time.sleep(2), timeout=1)
+    faulty.impatiently(strategy, lambda: time.sleep(3), report_after=2)
 
 
 def one_works_on_alone(strategy):
-    faulty.impatiently(strategy, lambda: time.sleep(2 * strategy.rank), timeout=1)
+    faulty.impatiently(strategy, lambda: time.sleep(3 * strategy.rank), report_after=2)
 
 
 @pytest.mark.parametrize("function", [all_pause, one_works_on_alone])

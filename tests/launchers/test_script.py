@@ -46,8 +46,10 @@ def test_a_module_with_flags_that_changes_folder_and_arguments_then_starts_a_pro
     assert json.loads(Path("data/seen.json").read_text()) == [[*common, ""], [*common, "(0, 1)"]]
 
 
-def test_code_from_the_command_line_whose_sibling_fails_after_the_launch():
+def test_code_from_a_shell_that_changes_folder_and_whose_sibling_fails_after_the_launch():
     source = """
+        import os
+        os.chdir("data")
         import rankwise
         strategy = rankwise.connect(strategy="ddp", devices=2)
         total = strategy.launch(lambda strategy: strategy.reduce(1, "sum"))
@@ -56,10 +58,12 @@ def test_code_from_the_command_line_whose_sibling_fails_after_the_launch():
         unflushed = open("total", "w")
         unflushed.write(str(total))
     """
-    finished = run(sys.executable, "-c", textwrap.dedent(source), check=False)
+    Path("data").mkdir()
+    shell = ["bash", "-c", '"$0" -c "$1"; exit $?', sys.executable, textwrap.dedent(source)]
+    finished = run(*shell, env={"_": "bash"}, check=False)
     assert finished.returncode == 1
     assert finished.stdout.endswith("The job ended because rank 1 exited with status 3.\n")
-    assert Path("total").read_text() == "2"
+    assert Path("data/total").read_text() == "2"
 
 
 def test_a_spawned_job_then_caught_errors_then_a_destroyed_group():

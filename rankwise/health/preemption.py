@@ -43,8 +43,13 @@ def catching(options: Options) -> Iterator[None]:
         yield
         return
     previous = {int(number): signal.getsignal(number) for number in stop_signals(options)}
+    owner = os.getpid()
 
     def note(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != owner and number == signal.SIGTERM:  # a fork, such as a Pool's worker, must still terminate
+            signal.signal(number, previous[number] or signal.SIG_DFL)
+            signal.raise_signal(number)
+            return
         flag = Flag.REQUEUE if number == options.requeue_signal else Flag.TERMINATE
         if not _listeners:
             _unheard.add(flag)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from rankwise.clusters.hostlist import expand_hosts
 from tests.clusters.job import (
@@ -69,6 +70,11 @@ def test_doctor_on_unequal_nodes(cluster):
     assert "slurm" in output
 
 
+def test_one_task_a_node_starts_each_nodes_ranks(cluster):
+    output = cluster.run("srun", "--nodes=2", sys.executable, "-m", "rankwise", "doctor", "--devices=2").stdout
+    assert "4 ranks on 2 nodes" in output
+
+
 def test_signal_requeue_resume_is_bit_equal_and_a_new_job_starts_afresh(cluster):
     line = cluster.training_line(event={"what": "wait", "call": 3, "rank": 1}, workers=1)
     job = cluster.submit("--nodes=2", "--open-mode=append", f"--wrap=srun {line}")
@@ -84,6 +90,17 @@ def test_signal_requeue_resume_is_bit_equal_and_a_new_job_starts_afresh(cluster)
     status, output = cluster.batch(command=f"srun {line}")
     assert status == 0, output
     assert trained_rows() == sorted(EVERY_ROW * 2)
+
+
+@pytest.mark.parametrize("launcher", ["subprocess", "spawn"])
+def test_sigterm_to_every_process_of_a_batch_script_saves(cluster, launcher):
+    line = cluster.training_line(event={"what": "wait", "call": 3}, workers=1, devices=2, launcher=launcher)
+    job = cluster.submit(f"--wrap=exec {line}")
+    wait_until(Path("waiting").exists)
+    cluster.run("scancel", "--full", "--signal=TERM", job)
+    assert cluster.wait(job) == 143, cluster.output(job)
+    assert "Traceback" not in cluster.output(job)
+    assert [torch.load(path)["global_step"] for path in Path().glob("preempted-*")] == [3]
 
 
 def test_a_stopped_rank_ends_the_job_and_is_named(cluster):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -138,6 +139,20 @@ def test_the_users_handler_still_runs_and_is_put_back():
 def test_without_a_requeue_signal_sigusr1_is_left_alone():
     strategy = rankwise.connect(accelerator="cpu", requeue_signal=None)
     assert strategy.launch(lambda _: signal.getsignal(signal.SIGUSR1)) is signal.SIG_DFL
+
+
+def test_the_users_own_processes_can_still_be_terminated():
+    def work(strategy):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(15)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    assert rankwise.connect(accelerator="cpu").launch(work) == -signal.SIGTERM
 
 
 def test_a_rank_in_a_thread_hears_what_the_main_thread_catches():

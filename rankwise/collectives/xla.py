@@ -81,17 +81,17 @@ class XLACollective(TorchCollective):
             self._on_host(tensor, partial(super()._broadcast, src=src))
 
     def _joins_graph(self, tensor: Tensor) -> bool:
-        return self._in_step and tensor.is_xla and tensor.is_floating_point() and self._graph_reduce is not None
+        return self._in_step and is_xla(tensor) and tensor.is_floating_point() and self._graph_reduce is not None
 
     def _on_host(self, tensor: Tensor, change: Callable[[Tensor], None]) -> None:
         (staged,) = self._fetch([tensor])
         change(staged)
-        if tensor.is_xla:
+        if is_xla(tensor):
             tensor.copy_(staged)
 
     @staticmethod
     def _fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-        if not any(tensor.is_xla for tensor in tensors):
+        if not any(is_xla(tensor) for tensor in tensors):
             return list(tensors)
         import torch_xla
 
@@ -137,7 +137,11 @@ def as_one_tensor(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor
     return [results[index] for index in range(len(tensors))]
 
 
+def is_xla(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
 def to_host(value: T) -> T:
     """``value`` with its XLA tensors copied to the CPU."""
-    moved: T = map_tensors(lambda tensor: tensor.detach().cpu() if tensor.is_xla else tensor, value)
+    moved: T = map_tensors(lambda tensor: tensor.detach().cpu() if is_xla(tensor) else tensor, value)
     return moved

@@ -26,7 +26,7 @@ def _through_host(name: str, *, writes: bool = True) -> Any:
         written: list[tuple[Tensor, Tensor]] = []
 
         def to_host(tensor: Tensor) -> Tensor:
-            if not tensor.is_xla:
+            if tensor.is_cpu:
                 return tensor
             written.append((tensor, tensor.detach().cpu()))
             return written[-1][1]
@@ -43,8 +43,8 @@ def _through_host(name: str, *, writes: bool = True) -> Any:
 
 
 class _HostGroup(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def getBackendName(self) -> str:
@@ -54,7 +54,7 @@ class _HostGroup(dist.ProcessGroup):
         self._name = name
 
     @property
-    def group_name(self) -> str:
+    def group_name(self) -> Any:
         return self._name
 
     allgather = _through_host("allgather")

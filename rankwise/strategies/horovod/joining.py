@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from dataclasses import replace
+from importlib import import_module
 
 from rankwise.clusters.base import LOOPBACK, Topology
 from rankwise.clusters.membership import Membership
@@ -61,8 +62,7 @@ def _with_true_nodes(topology: Topology) -> Topology:
 
 def _own_address(interface: str | None) -> str:
     """On the interface that Horovod's launcher found to connect all nodes."""
-    import psutil  # Horovod requires it
-
+    psutil = import_module("psutil")  # Horovod requires it
     addresses = psutil.net_if_addrs().get(interface or "", [])
     return next((str(found.address) for found in addresses if found.family == socket.AF_INET), socket.gethostname())
 

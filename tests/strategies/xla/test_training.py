@@ -240,6 +240,24 @@ def test_bf16(precision, threads, weight_dtype):
         assert_close(weights["weight"].float(), module.weight.detach(), atol=2e-2, rtol=0)
 
 
+class WithDropout(Tied):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x))
+
+
+def test_a_run_with_dropout_resumes_bit_for_bit():
+    def fit(**options):
+        module, every = (
+            WithDropout(),
+            lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1),
+        )
+        flags = {"accelerator": "xla", "devices": 2, "timeout": 60, "limit_val_batches": 0}
+        rankwise.Trainer(**flags, **QUIET, max_epochs=1, callbacks=every).fit(module, loader(16), **options)
+        return module.state_dict()
+
+    assert_close(fit(), fit(ckpt_path="step=2.ckpt"), atol=0, rtol=0)
+
+
 def _rank_one_raises(strategy):
     if strategy.rank == 1:
         raise ValueError("a bad batch")

@@ -37,7 +37,7 @@ def encoder(layers: int, width: int, heads: int) -> nn.Module:
 
 WORKLOADS = {
     "logging": Workload(
-        lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64)), (32, 64), steps=150, metrics=10
+        lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64)), (32, 64), steps=100, metrics=10
     ),
     "wide": Workload(lambda: linear_stack(8), (16, 1024), steps=15),
     "transformer": Workload(lambda: encoder(4, 256, 4), (8, 64, 256), steps=12),

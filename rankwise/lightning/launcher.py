@@ -26,7 +26,9 @@ class TrainerLauncher:
         if core.make_launcher().caller_is_rank:
             return core.launch(_run, trainer, function, args, kwargs)
         outcome.settle_log_folders(trainer)
-        return core.launch(_run_and_report, trainer, function, args, kwargs).apply_to(trainer)
+        report = core.launch(_run_and_report, trainer, function, args, kwargs)
+        assert report is not None  # a launch returns the result of the node's first rank, which reports
+        return report.apply_to(trainer)
 
 
 def _run(core: Strategy, trainer: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -240,8 +240,9 @@ class Engine(Member):
             if self.plan.fused_optimizer:
                 fused.extend(fusion.fuse(optimizer))
             # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
-            steers = isinstance(optimizer, LBFGS) and loss is not None
-            return self.reduce(loss * self.batch_share) if steers else loss
+            if isinstance(optimizer, LBFGS) and loss is not None:
+                return self.reduce(loss * self.batch_share)
+            return loss
 
         with operation("optimizer step"):
             try:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import DataLoader, SequentialSampler
 
-from rankwise.data.indexed import IndexedReader, follows_its_sampler
+from rankwise.data.indexed import IndexedReader
 from rankwise.data.inspection import Source, is_map_style, is_split_already, length_of
-from rankwise.data.reader import Purpose, Reader
+from rankwise.data.purpose import Purpose
+from rankwise.data.reader import Reader
 from rankwise.data.streams import StreamReader
+from rankwise.data.substitutes import follows_its_sampler
 from rankwise.errors import ConfigurationError
 from rankwise.rank_zero import rank_zero_info
 

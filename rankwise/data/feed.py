@@ -11,7 +11,8 @@ from rankwise.data import positions, randomness
 from rankwise.data.choice import choose_reader
 from rankwise.data.fillers import metrics_untouched
 from rankwise.data.inspection import epoch_takers, is_map_style, length_of
-from rankwise.data.reader import Position, Purpose, Reader
+from rankwise.data.purpose import Purpose
+from rankwise.data.reader import Position, Reader
 from rankwise.errors import ConfigurationError
 from rankwise.rank_zero import rank_zero_warn
 

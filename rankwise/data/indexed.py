@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
@@ -11,56 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from rankwise.data import randomness
-from rankwise.data.dealing import Deal, Hand
-from rankwise.data.inspection import Source, has_own_iter, is_stateful, iterate, length_of, overlaid, samplers_in
+from rankwise.data.dealing import Deal
+from rankwise.data.inspection import Source, has_own_iter, is_stateful, length_of, overlaid, samplers_in
 from rankwise.data.lockstep import Mark, Marked
 from rankwise.data.order import Order, unseen
-from rankwise.data.reader import Position, Purpose, Reader, deal_for
+from rankwise.data.purpose import Purpose, deal_for
+from rankwise.data.reader import Position, Reader
+from rankwise.data.substitutes import Dealer, indices_of, split_copy
 
 if TYPE_CHECKING:
     from rankwise.strategies.engine import Engine
-
-
-class Part:
-    """The sampler of a split loader when users iterate it themselves: this rank's part of this rank's own draw."""
-
-    def __init__(self, source: Source, deal: Deal) -> None:
-        self.source = source
-        self.deal = deal
-        self.users_sampler = source.outer
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("source", "state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self.source.outer, name)
-
-    def __len__(self) -> int:
-        return self.deal.steps(len(self.source.sampler))
-
-    def __iter__(self) -> Iterator[Any]:
-        units = iterate(self.source.sampler)
-        for hand in self.deal.hands(lambda count: list(islice(units, count))):
-            if not hand.filler:
-                yield _indices(self.source, hand)
-
-
-class _Dealer:
-    """The sampler while a loop reads. Persistent workers hold on to it, so it serves whoever else iterates too."""
-
-    def __init__(self, usual: Any) -> None:
-        self._usual = usual
-        self.deal: Callable[[], Iterator[Any]] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self._usual, name)
-
-    def __len__(self) -> int:
-        return len(self._usual)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._usual) if self.deal is None else self.deal()
 
 
 class _Place(NamedTuple):
@@ -68,19 +27,6 @@ class _Place(NamedTuple):
     start: int
     """The unit at which this loader's iterator began."""
     used: int
-
-
-def _indices(source: Source, hand: Hand) -> Any:
-    return hand.units[0] if source.size is None else list(hand.units)
-
-
-def split_copy(loader: DataLoader[Any], strategy: Engine, purpose: Purpose) -> DataLoader[Any]:
-    """A copy with this rank's part as its sampler. A subclass's constructor is not called again."""
-    source = Source.of(loader)
-    part = Part(source, deal_for(strategy, purpose, source.size, source.drop_last))
-    split = copy.copy(loader)
-    vars(split).update({source.attribute: part, "_iterator": None})
-    return split
 
 
 class IndexedReader(Reader):
@@ -95,7 +41,7 @@ class IndexedReader(Reader):
             self._loader = lambda: split
         source = Source.of(loader)
         self._attribute, self._outer, self._rows = source.attribute, source.outer, length_of(loader.dataset)
-        self._dealer = _Dealer(getattr(self.loader, source.attribute))
+        self._dealer = Dealer(getattr(self.loader, source.attribute))
         self._dealt: deque[tuple[_Place, Any, bool]] = deque()
         self.common_rows = shared
         """Whether an index means the same row on every rank."""
@@ -146,7 +92,7 @@ class IndexedReader(Reader):
             used = begin
             for hand in deal.hands(order.take):
                 used += hand.used
-                chosen = _indices(source, hand)
+                chosen = indices_of(source, hand)
                 if used > (resumed_at or 0) or self.mark is not first:  # else the loader is skipping ahead
                     dealt.append((_Place(order, begin, used), chosen, hand.filler))
                 yield chosen
@@ -289,36 +235,3 @@ class IndexedReader(Reader):
 
         self.mark, first.resumed = first, True
         self._prepared = lambda: self._marked(self._read(start, deal, resumed_at=first.place.used), first, ahead)
-
-
-class _Probe:
-    """An empty sampler that notices being asked."""
-
-    asked = 0
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[Any]:
-        self.asked += 1
-        if self.asked > 8:
-            raise LookupError  # ends an __iter__ that would start over for ever
-        return iter(())
-
-
-def follows_its_sampler(loader: DataLoader[Any]) -> bool:
-    """Whether a subclass takes its rows from the sampler, and not from loaders or a scheme of its own."""
-    if not has_own_iter(loader):
-        return True
-    source, probe = Source.of(loader), _Probe()
-    trial = copy.copy(loader)
-    dealer = _Dealer(source.outer)
-    dealer.deal = probe.__iter__
-    vars(trial).update({source.attribute: dealer, "_iterator": None, "num_workers": 0, "timeout": 0})
-    with randomness.set_aside():
-        try:
-            next(iter(trial), None)
-        except Exception:
-            if not probe.asked:  # otherwise it only stumbled over having no batch
-                raise
-    return probe.asked > 0

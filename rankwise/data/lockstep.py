@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from rankwise.containers import map_leaves
+from rankwise.data.inspection import is_map_style
+from rankwise.data.purpose import Purpose
 
 if TYPE_CHECKING:
     from rankwise.strategies.engine import Engine
@@ -42,7 +45,7 @@ class Mark:
 Marked = Iterator[tuple[Any, Mark]]
 
 
-def until_first_ends(batches: Marked, strategy: Engine, on_uneven: Callable[[list[int]], None]) -> Marked:
+def until_first_ends(batches: Marked, strategy: Engine) -> Marked:
     """End on all ranks when one runs out. Reads a batch ahead, so that the news rides on the step's own exchange."""
     upcoming = next(batches, None)
     ended = strategy.control.vote(upcoming is None)
@@ -53,7 +56,7 @@ def until_first_ends(batches: Marked, strategy: Engine, on_uneven: Callable[[lis
         yield current
     finished = strategy.gather_objects(upcoming is None)
     if not all(finished):
-        on_uneven([rank for rank, done in enumerate(finished) if done])
+        warn_uneven(strategy, finished.index(True))
 
 
 def until_last_ends(batches: Marked, strategy: Engine) -> Marked:
@@ -73,14 +76,9 @@ def until_last_ends(batches: Marked, strategy: Engine) -> Marked:
         else:
             (spare, mark), upcoming = upcoming, next(batches, None)
         more = strategy.control.vote(upcoming is not None)
-        yield _own_containers(spare), mark
+        yield copy.copy(spare) if isinstance(spare, dict | list) else spare, mark  # a step may pop from its batch
         if not more.result():
             return
-
-
-def _own_containers(batch: Any) -> Any:
-    """A step may pop from its batch, which has to serve again."""
-    return map_leaves(lambda leaf: leaf, batch, lambda leaf: isinstance(leaf, Tensor))
 
 
 def digest(batch: Any) -> int | None:
@@ -101,3 +99,26 @@ def digest(batch: Any) -> int | None:
 
     map_leaves(note, batch, is_leaf)
     return zlib.crc32(b"".join(parts)) if parts else None
+
+
+def warn_identical(strategy: Engine, loader: Any, purpose: Purpose) -> None:
+    options = strategy.plan.options
+    if not is_map_style(loader):
+        fix = "Split the stream by rank yourself, or pass shard_streams=True."
+    elif not options.use_distributed_sampler:
+        fix = "Give it a DistributedSampler, or drop use_distributed_sampler=False."
+    else:
+        fix = "It chooses its own rows, so split them by rank there."
+    if purpose is Purpose.TRAIN or options.use_distributed_sampler:
+        name = type(getattr(loader, "dataset", loader)).__name__
+        strategy.feed.warn_once(
+            f"Several ranks got an identical first batch from this {name}: they seem to read the same data. {fix}"
+        )
+
+
+def warn_uneven(strategy: Engine, shortest: int) -> None:
+    strategy.feed.warn_once(
+        f"The ranks have unequal numbers of training batches, and rank {shortest} has the fewest. "
+        "All end the epoch with it, so the others' last batches go unused. Split the data evenly to use them.",
+        key="uneven",
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import enum
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
@@ -13,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from rankwise.data import lockstep, randomness
-from rankwise.data.dealing import Deal, Tail
-from rankwise.data.inspection import Memory, has_own_iter, is_map_style, is_stateful, iterate, length_of, overlaid
+from rankwise.data.inspection import Memory, has_own_iter, is_stateful, iterate, length_of, overlaid
 from rankwise.data.lockstep import Mark, Marked
+from rankwise.data.purpose import Purpose
 from rankwise.health.workers import shield_workers
 from rankwise.rank_zero import rank_zero_info
 
@@ -25,28 +24,11 @@ if TYPE_CHECKING:
 Position = dict[str, Any]
 
 
-class Purpose(enum.Enum):
-    TRAIN = enum.auto()
-    EVALUATE = enum.auto()
-    PREDICT = enum.auto()
-
-
 class Point(NamedTuple):
     """A mark, and the random states of the batches that had been read ahead when it was reached."""
 
     mark: Mark | None
     ahead: tuple[Any, ...] = ()
-
-
-def deal_for(strategy: Engine, purpose: Purpose, size: int | None, drop_last: bool, *, split: bool = True) -> Deal:
-    index, parts = strategy.data_replica if split else (0, 1)
-    if purpose is Purpose.PREDICT:
-        tail = Tail.WHOLE
-    elif purpose is Purpose.TRAIN or not strategy.plan.options.exact_eval:
-        tail = Tail.DROP if drop_last else Tail.PAD
-    else:
-        tail = Tail.WHOLE_DROP if drop_last else Tail.EXACT
-    return Deal(index=index, count=parts, size=size or 1, tail=tail)
 
 
 class Reader:
@@ -102,7 +84,7 @@ class Reader:
         if self._strategy.world_size > 1:
             self._lengths = self._strategy.gather_objects(length_of(self.loader))
             if self.purpose is Purpose.TRAIN and None not in self._lengths and len(set(self._lengths)) > 1:
-                self._warn_uneven([rank for rank, length in enumerate(self._lengths) if length == len(self)])
+                lockstep.warn_uneven(self._strategy, self._lengths.index(len(self)))
 
     def __len__(self) -> int:
         if self._lengths is None:
@@ -134,7 +116,7 @@ class Reader:
             self.reads_ahead = True
             if self.limit is not None:  # a stream may go on in the next epoch from wherever it was left
                 batches = islice(batches, max(0, self.limit - (self.mark.steps if self.mark else 0)))
-            return lockstep.until_first_ends(self._compare(batches), self._strategy, self._warn_uneven)
+            return lockstep.until_first_ends(self._compare(batches), self._strategy)
         return lockstep.until_last_ends(self._compare(batches), self._strategy)
 
     def _open(self) -> Marked:
@@ -216,7 +198,7 @@ class Reader:
         firsts = dict(self._strategy.gather_objects((index, lockstep.digest(head[0][0]) if head else None)))
         known = [first for first in firsts.values() if first is not None]
         if len(set(known)) < len(known):
-            self._warn_identical()
+            lockstep.warn_identical(self._strategy, self.loader, self.purpose)
         if self.purpose is not Purpose.PREDICT or len(known) < parts or len(set(known)) > 1:
             yield from chain(head, batches)
             return
@@ -224,27 +206,6 @@ class Reader:
         for batch, mark in chain(head, batches):
             self.digests.append(lockstep.digest(batch))
             yield batch, mark
-
-    def _warn_identical(self) -> None:
-        options = self._strategy.plan.options
-        if not is_map_style(self.loader):
-            fix = "Split the stream by rank yourself, or pass shard_streams=True."
-        elif not options.use_distributed_sampler:
-            fix = "Give it a DistributedSampler, or drop use_distributed_sampler=False."
-        else:
-            fix = "It chooses its own rows, so split them by rank there."
-        if self.purpose is Purpose.TRAIN or options.use_distributed_sampler:
-            name = type(getattr(self.loader, "dataset", self.loader)).__name__
-            self._strategy.feed.warn_once(
-                f"Several ranks got an identical first batch from this {name}: they seem to read the same data. {fix}"
-            )
-
-    def _warn_uneven(self, ranks: list[int]) -> None:
-        self._strategy.feed.warn_once(
-            f"The ranks have unequal numbers of training batches, and rank {ranks[0]} has the fewest. "
-            "All end the epoch with it, so the others' last batches go unused. Split the data evenly to use them.",
-            key="uneven",
-        )
 
     # Position.
 
@@ -297,6 +258,8 @@ class Reader:
                 return self._seek_into_pass(positions, own)
             if own is not None and own["state"] is not None and is_stateful(self.loader):
                 self._seek_between_passes(own)
+            elif positions[0]["state"] is not None and positions[0]["kind"] == "stream":
+                self._start_over(positions[0])
             if own is not None or self._strategy.rank == 0:
                 self._memory.restore(randomness.decode((own or positions[0])["memory"]))
         return 0
@@ -366,8 +329,8 @@ class Reader:
 
     def _start_over(self, saved: Position) -> int:
         self._strategy.feed.warn_once(
-            f"The checkpoint was saved mid-epoch with the data in {saved['layout'][0]} parts, and its position means "
-            f"nothing to this {type(self.loader).__name__} in {self.layout[0]}, so the epoch's data starts over and "
+            f"The checkpoint was saved with the data in {saved['layout'][0]} parts, and its position means "
+            f"nothing to this {type(self.loader).__name__} in {self.layout[0]}, so its data starts over and "
             "rows will repeat. Resume with the same loader and number of ranks, or let rankwise split the loader."
         )
         return 0

@@ -15,7 +15,8 @@ from rankwise.data import lockstep, randomness
 from rankwise.data.dealing import Deal, Hand
 from rankwise.data.inspection import is_stateful, length_of
 from rankwise.data.lockstep import Mark, Marked
-from rankwise.data.reader import Position, Purpose, Reader, deal_for
+from rankwise.data.purpose import Purpose, deal_for
+from rankwise.data.reader import Position, Reader
 
 if TYPE_CHECKING:
     from rankwise.strategies.engine import Engine

@@ -30,7 +30,7 @@ class Driver:
         self.on_fetch: Callable[[Fetch], None] | None = None
         self.cycled: list[bool] = []
         """For the next pass."""
-        self.stock = type(combined)
+        self.stock: Any = type(combined)
         combined.driver = self
         combined.__class__ = _driven(self.stock)  # iter() and next() look only at the class
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.data.choice import choose_reader
 from rankwise.data.inspection import epoch_takers
-from rankwise.data.reader import Purpose, Reader
+from rankwise.data.purpose import Purpose
+from rankwise.data.reader import Reader
 from rankwise.health.workers import shield_workers
 from rankwise.lightning.internals import prediction
 from rankwise.lightning.internals.fetching import Driver, Fetch, current_fetch, release

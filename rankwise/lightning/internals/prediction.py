@@ -74,7 +74,7 @@ class _Prediction:
             if digests[0] is not None and all(other == digests[0] for other in digests):
                 merged.append(predictions)  # every rank has read the whole loader
                 continue
-            parts = core.gather_objects(predictions if speaks else [])
+            parts: list[list[Any]] = core.gather_objects(predictions if speaks else [])
             steps = zip_longest(*parts, fillvalue=_NOTHING)
             merged.append([batch for step in steps for batch in step if batch is not _NOTHING])
         return merged[0] if loop.num_dataloaders == 1 else merged

@@ -15,7 +15,8 @@ import torch
 
 from rankwise.data import positions, randomness
 from rankwise.data.inspection import length_of
-from rankwise.data.reader import Purpose, Reader
+from rankwise.data.purpose import Purpose
+from rankwise.data.reader import Reader
 from rankwise.lightning.internals.fetching import driver_of
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.progress import BATCH_OVER, EPOCH_HOOKS, MID_EPOCH, VALIDATED, Progress

@@ -1,0 +1,106 @@
+"""The samplers that stand in for a map-style loader's own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from rankwise.data import randomness
+from rankwise.data.dealing import Deal, Hand
+from rankwise.data.inspection import Source, has_own_iter, iterate
+from rankwise.data.purpose import Purpose, deal_for
+
+if TYPE_CHECKING:
+    from rankwise.strategies.engine import Engine
+
+
+class Part:
+    """The sampler of a split loader when users iterate it themselves: this rank's part of this rank's own draw."""
+
+    def __init__(self, source: Source, deal: Deal) -> None:
+        self.source = source
+        self.deal = deal
+        self.users_sampler = source.outer
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("source", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.source.outer, name)
+
+    def __len__(self) -> int:
+        return self.deal.steps(len(self.source.sampler))
+
+    def __iter__(self) -> Iterator[Any]:
+        units = iterate(self.source.sampler)
+        for hand in self.deal.hands(lambda count: list(islice(units, count))):
+            if not hand.filler:
+                yield indices_of(self.source, hand)
+
+
+class Dealer:
+    """The sampler while a loop reads. Persistent workers hold on to it, so it serves whoever else iterates too."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+        self.deal: Callable[[], Iterator[Any]] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self._usual, name)
+
+    def __len__(self) -> int:
+        return len(self._usual)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._usual) if self.deal is None else self.deal()
+
+
+def indices_of(source: Source, hand: Hand) -> Any:
+    return hand.units[0] if source.size is None else list(hand.units)
+
+
+def split_copy(loader: DataLoader[Any], strategy: Engine, purpose: Purpose) -> DataLoader[Any]:
+    """A copy with this rank's part as its sampler. A subclass's constructor is not called again."""
+    source = Source.of(loader)
+    part = Part(source, deal_for(strategy, purpose, source.size, source.drop_last))
+    split = copy.copy(loader)
+    vars(split).update({source.attribute: part, "_iterator": None})
+    return split
+
+
+class _Probe:
+    """An empty sampler that notices being asked."""
+
+    asked = 0
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        self.asked += 1
+        if self.asked > 8:
+            raise LookupError  # ends an __iter__ that would start over for ever
+        return iter(())
+
+
+def follows_its_sampler(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass takes its rows from the sampler, and not from loaders or a scheme of its own."""
+    if not has_own_iter(loader):
+        return True
+    source, probe = Source.of(loader), _Probe()
+    trial = copy.copy(loader)
+    dealer = Dealer(source.outer)
+    dealer.deal = probe.__iter__
+    vars(trial).update({source.attribute: dealer, "_iterator": None, "num_workers": 0, "timeout": 0})
+    with randomness.set_aside():
+        try:
+            next(iter(trial), None)
+        except Exception:
+            if not probe.asked:  # otherwise it only stumbled over having no batch
+                raise
+    return probe.asked > 0

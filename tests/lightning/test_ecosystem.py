@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import grad_norm
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rankwise
-from rankwise import ConfigurationError, RankFailedError
+from rankwise import ConfigurationError
 from rankwise.strategies import Needs
 from tests.lightning.projects import (
     QUIET,
@@ -201,7 +201,7 @@ class BringsPruning(Model):
 
 
 def test_a_callback_that_the_module_brings_is_refused_too():
-    with pytest.raises((ConfigurationError, RankFailedError), match="ModelPruning cannot run under strategy='fsdp'"):
+    with pytest.raises(ConfigurationError, match="ModelPruning cannot run under strategy='fsdp'"):
         two_ranks("fsdp", max_epochs=1).fit(BringsPruning(), loader(2))
 
 
@@ -261,7 +261,9 @@ def test_the_batch_size_finder_works_on_one_device_and_says_that_it_cannot_on_tw
 
 
 def fast_dev_run(strategy, profiler):
-    model, rich = Model(), [callbacks.RichProgressBar(), callbacks.RichModelSummary()]
+    model, rich = Model(), [callbacks.RichModelSummary()]
+    if pl.__version__ != "2.5.0":  # its bar fails with today's rich, on one device too
+        rich.append(callbacks.RichProgressBar())
     flags = {"fast_dev_run": 2, "callbacks": rich, "profiler": profiler(".", "time")}
     rankwise.Trainer(strategy=strategy, accelerator="cpu", devices=2, **flags).fit(model, loader(2), loader(2))
     return model.state_dict()

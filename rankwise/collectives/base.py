@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -89,7 +90,7 @@ class Collective(ABC):
             if tensor.dtype is torch.bool and op in ("sum", "mean"):
                 tensor = tensor.long()
             if sync_grads:
-                total = _Sum.apply(tensor, self)
+                total = cast(Any, _Sum).apply(tensor, self)
             else:
                 total = tensor.detach().clone(memory_format=torch.contiguous_format)
                 with operation("reduce", self.size):
@@ -113,7 +114,9 @@ class Collective(ABC):
         def gather_leaf(leaf: Tensor | float) -> Any:
             tensor = _as_tensor(leaf)
             with operation("all_gather", self.size):
-                return _Gather.apply(tensor, self) if sync_grads else self._gather(tensor.detach().contiguous())
+                if sync_grads:
+                    return cast(Any, _Gather).apply(tensor, self)
+                return self._gather(tensor.detach().contiguous())
 
         return map_leaves(gather_leaf, value, _is_numeric)
 
@@ -156,7 +159,10 @@ class Collective(ABC):
         if self._arguments and operations and operations[-1].ranks is not None:  # else an engine used the transport
             name += f" ({', '.join(str(list(each) if isinstance(each, tuple) else each) for each in self._arguments)})"
         self.tag = 0
-        places = self._gather_encoded(f"{name} at {stacks.user_line()}")
+        place = f"{name} at {stacks.user_line()}"
+        if (handled := sys.exc_info()[1]) is not None:  # as in an on_exception hook that saves a checkpoint
+            place += f", while handling {handled!r}"
+        places = self._gather_encoded(place)
         message = wording.different_collectives(dict(enumerate(places)))
         raise RankwiseError(message[0].upper() + message[1:])
 

@@ -137,7 +137,7 @@ def _name_attempt(store: dist.Store, layout: Layout) -> str:
         name = store.get(f"rankwise/ticket{store.add('rankwise/tickets', 1)}").decode()
         store.add(f"rankwise/{name}", 1)
         return name
-    name, own = secrets.token_hex(8), store.clone()
+    name, own = secrets.token_hex(8), store.clone()  # type: ignore[attr-defined]
 
     def answer_tickets() -> None:
         answered = 0

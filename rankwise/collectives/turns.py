@@ -19,7 +19,7 @@ _thread = threading.local()
 
 def note_joined(collective: Collective, topology: Topology) -> None:
     """Record the job that the calling thread is a rank of."""
-    _thread.job = (os.getpid(), collective, topology)
+    _thread.pid, _thread.collective, _thread.topology = os.getpid(), collective, topology
 
 
 @contextmanager
@@ -27,11 +27,10 @@ def leaders_first(*, per_node: bool) -> Iterator[None]:
     if getattr(_thread, "in_turn", False):  # an inner block's end would let the others in early
         yield
         return
-    pid, collective, topology = getattr(_thread, "job", (None, None, None))
-    joined = collective is not None and pid == os.getpid() and collective.is_open
+    joined = getattr(_thread, "pid", None) == os.getpid() and _thread.collective.is_open
     _thread.in_turn = True
     try:
-        with _through_group(collective, topology, per_node) if joined else _through_store(per_node):
+        with _through_group(_thread.collective, _thread.topology, per_node) if joined else _through_store(per_node):
             yield
     finally:
         _thread.in_turn = False

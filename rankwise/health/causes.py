@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
-from rankwise.health import stacks
+from rankwise.health import stacks, wording
 
 _TRANSPORT_ERRORS = ("DistError", "HorovodInternalError", "RankFailedError")
 _TRANSPORT_TEXT = re.compile(r"gloo/transport|NCCL (error|communicator)|(closed|reset) by peer|Horovod has been shut")
@@ -70,10 +70,12 @@ class Cause:
 def raised(error: BaseException, rank: int, launch: int = 0) -> Cause:
     text = "".join(traceback.format_exception(error)).rstrip()
     headline = f"{type(error).__name__}: {error}".strip().splitlines()[0].removesuffix(":")
+    if wording.MISMATCH in headline:  # its further lines say who was where
+        headline = f"{type(error).__name__}: {error}"
     cause = Cause(
         kind="echo" if _is_echo(error) else "raised",
         rank=rank,
-        summary=f"rank {rank} raised {headline[:1000]}",
+        summary=f"rank {rank} raised {headline[:4000]}",
         details=f"rank {rank} failed:\n{text[-_LONGEST_DETAILS:]}",
         fatal=_is_echo(error) or not isinstance(error, Exception),
         launch=launch,

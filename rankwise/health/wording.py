@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
+MISMATCH = "ranks entered different collectives"
 _SHOWN_RUNS = 12
 _SHOWN_GROUPS = 8
 
@@ -33,4 +34,4 @@ def grouped(texts: Mapping[int, str]) -> list[tuple[str, str]]:
 def different_collectives(places: Mapping[int, str]) -> str:
     lines = [f"  {ranks}: {place}" for ranks, place in grouped(places)]
     advice = "Every rank must make the same collective calls in the same order: look for one under `if rank == ...`."
-    return "\n".join(["the ranks entered different collectives:", *lines, advice])
+    return "\n".join([f"the {MISMATCH}:", *lines, advice])

@@ -144,8 +144,8 @@ def serve(descriptor: int) -> NoReturn:
         if not data:
             os._exit(0)
         order, news, *handed_on = descriptors
-        for each in descriptors:
-            os.set_inheritable(each, False)
+        for received in descriptors:
+            os.set_inheritable(received, False)
         _preload(order, tried)
         if (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
@@ -158,8 +158,8 @@ def serve(descriptor: int) -> NoReturn:
             run_spawned(*handed_on)
         children[pid] = news
         _tell(news, pid)
-        for each in handed_on:
-            os.close(each)
+        for received in handed_on:
+            os.close(received)
 
 
 def _preload(descriptor: int, tried: set[str]) -> None:

@@ -35,7 +35,8 @@ def commit(strategy, fault):
 def impatiently(strategy, function, report_after=0.5):
     """Shorten the limits only now, since starting up may take any time on a busy machine."""
     strategy.barrier()
-    inner = rankwise.connect(strategy="ddp", devices=strategy.world_size, timeout=2, report_after=report_after)
+    same_ranks = {"devices": strategy.topology.local_size, "num_nodes": strategy.topology.num_nodes}
+    inner = rankwise.connect(strategy="ddp", **same_ranks, timeout=2, report_after=report_after)
     return inner.launch(lambda _: function())
 
 

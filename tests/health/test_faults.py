@@ -53,15 +53,21 @@ def test_a_spawned_job_ends_with_its_first_cause(name, fault, culprit, capfd):
     assert fault == "lone" or raised.value.rank == culprit
 
 
-@pytest.fixture(scope="module")
-def scripts(tmp_path_factory):
-    """Run a few at a time, since they spend much of it waiting."""
+@pytest.fixture(scope="module", autouse=True)
+def scripts(request, tmp_path_factory):
+    """The selected scripts run beside the spawned cases, which spend most of their time waiting."""
+    selected = [
+        item.callspec.params
+        for item in request.session.items
+        if getattr(item, "function", None) is test_a_script_under_ddp_ends_with_its_first_cause
+    ]
+    cases = [(params["fault"], params["culprit"]) for params in selected]
 
     def run_case(folder, fault, culprit):
         return run(sys.executable, faulty.__file__, fault, culprit, cwd=folder, check=False), folder, time.time()
 
-    with ThreadPoolExecutor(3) as pool:
-        yield {case: pool.submit(run_case, tmp_path_factory.mktemp("fault"), *case) for case in CASES}
+    with ThreadPoolExecutor(2) as pool:
+        yield {case: pool.submit(run_case, tmp_path_factory.mktemp("fault"), *case) for case in cases}
 
 
 @pytest.mark.parametrize(("fault", "culprit"), CASES)

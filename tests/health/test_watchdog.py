@@ -117,6 +117,21 @@ def test_a_checkpoint_saved_by_one_rank_names_the_line():
     assert re.search(r"rank 1: .*trainer\.fit\(SavesAlone", str(raised.value))
 
 
+def save_on_exception(strategy):
+    try:
+        if strategy.rank == 1:
+            raise ValueError("bad batch")
+    except ValueError:
+        strategy.save("rescue.ckpt", step=1)
+    strategy.barrier()
+
+
+def test_a_rescue_that_needs_all_ranks_does_not_bury_the_first_cause():
+    with pytest.raises(rankwise.RankwiseError) as raised:
+        launch(save_on_exception)
+    assert "while handling ValueError('bad batch')" in str(raised.value).rpartition("The job ended because")[2]
+
+
 def return_early(strategy, culprit):
     if strategy.rank != culprit:
         strategy.reduce(1)

@@ -175,9 +175,16 @@ def start():
         process.wait()
 
 
+def has_a_running_python(process):
+    with suppress(psutil.Error):  # imports start short programs of their own
+        return any(child.exe() == process.exe() and sum(child.cpu_times()[:2]) > 0 for child in process.children())
+
+
 WAITING_SCRIPT = """
     import os, sys, time
     if os.environ.get("RANK") == "1" and "importing" in sys.argv:
+        while time.process_time() < 0.1:
+            pass
         time.sleep(600)
     import signal, torch
     import rankwise
@@ -197,10 +204,8 @@ WAITING_SCRIPT = """
 )
 def test_no_process_outlives_a_launcher_that_is_killed(launcher, moment, start):
     process = start(WAITING_SCRIPT, launcher, moment)
-    eventually(process.children if moment == "importing" else lambda: len(noted_pids()) == 2)
-    if moment == "importing":
-        eventually(lambda: sum(process.children()[0].cpu_times()[:2]) > 0 or launcher == "subprocess")
-        eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
+    eventually(lambda: has_a_running_python(process) if moment == "importing" else len(noted_pids()) == 2)
+    eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
     descendants = process.children(recursive=True)
     for descendant in descendants:
         descendant.suspend()  # so that none can end by itself

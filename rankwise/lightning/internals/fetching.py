@@ -32,7 +32,7 @@ class Driver:
         """For the next pass."""
         self.stock: Any = type(combined)
         combined.driver = self
-        combined.__class__ = _driven(self.stock)  # iter() and next() look only at the class
+        combined.__class__ = _driven(combined.__class__)  # iter() and next() look only at the class
 
     def start(self, combined: Any) -> Any:
         self.fetches.clear()

@@ -39,7 +39,7 @@ class Deferred(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if func in _DESCRIPTIONS and isinstance(args[0], cls) and args[0].fetched is None:
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = map_leaves(_kept, (args, kwargs or {}), lambda leaf: isinstance(leaf, cls))
         return func(*args, **(kwargs or {}))
 

@@ -29,7 +29,11 @@ def complete(strategy: Engine, checkpoint: dict[str, Any]) -> None:
     ours["version"] = layout.FORMAT_VERSION
     if (job := origin(strategy.plan.layout)) is not None:
         ours["origin"] = job
-    checkpoint.update(rewrite(lambda _, leaf: leaf.cpu() if type(leaf) is Tensor and leaf.is_xla else leaf, checkpoint))
+    checkpoint.update(rewrite(_off_xla, checkpoint))
+
+
+def _off_xla(_: str, leaf: Any) -> Any:
+    return leaf.cpu() if type(leaf) is Tensor and leaf.device.type == "xla" else leaf
 
 
 def save(strategy: Engine, checkpoint: dict[str, Any], path: PathLike, snapshot: Snapshot | None = None) -> None:

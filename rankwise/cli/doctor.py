@@ -57,7 +57,8 @@ def _connect(flags: dict[str, Any]) -> Strategy:
     plan = strategy.plan
     could_be_two = strategy.needs.several_devices or "strategy" in plan.reasons
     if (plan.world_size, plan.accelerator, plan.cluster) == (1, "cpu", "local") and could_be_two:
-        return connect(**{"devices": 2} | flags)  # one rank alone would prove nothing
+        flags = {"devices": 2} | flags  # one rank alone would prove nothing
+        return connect(**flags)
     return strategy
 
 

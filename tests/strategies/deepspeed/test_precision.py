@@ -146,3 +146,21 @@ def test_a_precision_that_cannot_be_done_is_refused(monkeypatch, precision, caus
 
     with pytest.raises(rankwise.ConfigurationError, match=f"precision='{precision}'.*{cause}"):
         rankwise.connect(strategy=DeepSpeed(), accelerator="cpu", devices=2, precision=precision)
+
+
+def broken_and_unbroken(strategy):
+    model, optimizer = strategy.setup(make_net, adam)
+    train(strategy, model, optimizer, range(2))
+    strategy.save("middle.ckpt", model=model, optimizer=optimizer)
+    train(strategy, model, optimizer, range(2, 4))
+    unbroken = outcome(model, optimizer)
+    model, optimizer = strategy.setup(lambda: make_net(seed=5), adam)
+    strategy.load("middle.ckpt", model=model, optimizer=optimizer)
+    train(strategy, model, optimizer, range(2, 4))
+    return outcome(model, optimizer), unbroken
+
+
+def test_a_mixed_run_resumes_bit_for_bit():
+    for resumed, unbroken in under_each(broken_and_unbroken, STAGES, precision="bf16-mixed").values():
+        assert {weight.dtype for weight in resumed["weights"].values()} == {torch.float32}
+        torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)

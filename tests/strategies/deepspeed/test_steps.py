@@ -15,7 +15,9 @@ from tests.strategies.deepspeed.support import (
     adam,
     assert_all_close,
     batch,
+    connect,
     make_net,
+    on_ranks,
     outcome,
     train,
     under_each,
@@ -216,3 +218,28 @@ def mistakes(strategy):
 
 def test_what_would_train_wrongly_is_refused():
     assert set(under_each(mistakes, STAGES).values()) == {"all refused"}
+
+
+def unusual_settings(strategy):
+    model, optimizer = start(strategy)
+    train(strategy, model, optimizer, range(3), clip_norm=0.3)
+    return outcome(model, optimizer)
+
+
+def under_other_layouts():
+    layouts = {
+        "round robin": {"stage": 2, "round_robin_gradients": True},
+        "aligned": {"stage": 2, "parameter_alignment": True},
+        "not contiguous": {"stage": 2, "contiguous_gradients": False, "reduce_scatter": False},
+        "overlapped": {"stage": 1, "overlap_comm": True},
+        "offloaded": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True},
+        "leaf layers": {"stage": 3, "leaf_module": {"names": ["norm"]}, "stage3_param_persistence_threshold": 0},
+    }
+    return {
+        name: connect({"config": {"zero_optimization": zero, "steps_per_print": 2}}).launch(unusual_settings)
+        for name, zero in layouts.items()
+    }
+
+
+def test_settings_that_move_the_partitions_change_no_result():
+    assert_all_close(on_ranks(under_other_layouts, devices=3), unusual_settings(PlainTorch()))

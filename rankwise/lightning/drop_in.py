@@ -61,13 +61,13 @@ def _constructor(trainer_class: Any, namespace: Namespace) -> Callable[..., None
         flags = modernised.keywords
         given = {name: flags.pop(name) for name in OWN_KEYWORDS if name in flags}
         options = {name: value for name, value in given.items() if not _is_unset(name, value)}
-        parent = super(trainer_class, self)
-        if parent.__init__.__func__ is stock_init:  # a library's Trainer in between may have keywords of its own
+        next_init = super(trainer_class, self).__init__
+        if next_init.__func__ is stock_init:  # a library's Trainer in between may have keywords of its own
             _refuse_unknown(flags, known)
         for warning in modernised.warnings:
             rank_zero_deprecation(warning, stacklevel=2)
         with registered(namespace, options):
-            parent.__init__(**flags)
+            next_init(**flags)
         self._resume_from = modernised.resume_from
         from_1_x = modernised.warnings and isinstance(self.strategy, Bridge)
         if from_1_x and (change := legacy.changed_meaning(self.strategy.plan.strategy)):

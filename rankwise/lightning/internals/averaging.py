@@ -28,7 +28,7 @@ class _WholeModel:
         return map(self._bridge.core.state.read_weight, self._bridge.lightning_module.parameters())
 
     def buffers(self) -> Iterator[Tensor]:
-        return iter(self._bridge.lightning_module.buffers())
+        yield from self._bridge.lightning_module.buffers()
 
 
 def adapt_stochastic_averaging(callback: Any, bridge: Bridge, patches: Patches) -> None:

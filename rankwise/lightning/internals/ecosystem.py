@@ -34,6 +34,10 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     if bridge.plan.options.use_distributed_sampler:
         patches.set(trainer._accelerator_connector, "use_distributed_sampler", True)
         patches.set(trainer._data_connector, "_requires_distributed_sampler", lambda loader: False)
+    if bridge.namespace.version.startswith("2.5.0"):
+        patches.around(
+            bridge.namespace.module("trainer.connectors.data_connector"), "_is_dataloader_shuffled", _is_shuffled
+        )
     sets_up_itself = not bridge.namespace.defines(bridge.accelerator.setup_device)
     if sets_up_itself and not isinstance(bridge.plan.parts.accelerator, PluginAccelerator):
         bridge.accelerator.setup_device(bridge.root_device)
@@ -43,6 +47,12 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
         patches.callback(cluster.environment.teardown)
     if is_tuning(trainer) and not bridge.core.make_launcher().caller_is_rank:
         patches.around(trainer, "_run", partial(_run_until_tuned, trainer, bridge))
+
+
+def _is_shuffled(stock: Callable[[Any], bool], loader: Any) -> bool:
+    """Lightning 2.5.0 fails on an evaluation loader whose batch sampler has no sampler inside."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return (batch_sampler is None or hasattr(batch_sampler, "sampler")) and stock(loader)
 
 
 def check(trainer: Any, bridge: Bridge) -> None:

@@ -32,7 +32,7 @@ class Namespace:
         return next(namespace for namespace in NAMESPACES if namespace.defines(kind))
 
     def defines(self, kind: Any) -> bool:
-        return kind.__module__.startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
+        return str(kind.__module__).startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
 
     def refuse_other(self, value: Any) -> None:
         """Raise for an object of the other namespace, which this one would not recognise."""
@@ -50,6 +50,10 @@ class Namespace:
 
     def fabric(self, path: str) -> Any:
         return _import(f"{_FABRICS[self.name]}.{path}")
+
+    @property
+    def version(self) -> str:
+        return str(_import(self.name).__version__)
 
     @property
     def tuner_exit(self) -> type[BaseException]:

@@ -80,8 +80,8 @@ def translate_strategy(namespace: Namespace, choices: Choices) -> None:
     if devices:
         _claim_devices([torch.device(device) for device in devices], choices, source, given._accelerator is None)
     if given._accelerator is not None:
-        if (name := stock_name(namespace, given._accelerator)) is not None:
-            choices.claim("accelerator", name, source)
+        if (kind := stock_name(namespace, given._accelerator)) is not None:
+            choices.claim("accelerator", kind, source)
             del choices.values["accelerator"]  # it agrees, and the object says more than its name
         choices.claim("accelerator", given._accelerator, source)
     choices.values["strategy"] = translate(given, choices, source)

@@ -40,7 +40,7 @@ class Choices:
 
 def shown(value: Any) -> str:
     """A value as the user would recognise it: most of Lightning's objects have no useful ``repr``."""
-    return f"{type(value).__name__}(...)" if type(value).__repr__ is object.__repr__ else repr(value)
+    return f"{type(value).__name__}(...)" if repr(value) == object.__repr__(value) else repr(value)
 
 
 def _agreement(name: str, first: Any, second: Any) -> Any:

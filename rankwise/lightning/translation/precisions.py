@@ -68,7 +68,8 @@ def translate_precision(namespace: Namespace, given: Any) -> Any:
         )
     name = str(given.precision)
     named = PRECISIONS.create(name) if name in PRECISIONS else Precision(name)
-    policy = {"dtype": named.dtype, "autocast": named.autocast, "scale_loss": named.scale_loss} | _scaling(given)
+    policy: dict[str, Any] = {"dtype": named.dtype, "autocast": named.autocast, "scale_loss": named.scale_loss}
+    policy |= _scaling(given)
     return PluginPrecision(given, **policy) if overridden else Precision(named.name, **policy)
 
 

@@ -73,6 +73,9 @@ def _open_cpus(topology: Topology, ranks_per_process: int) -> None:
 
     # Also where each rank has a process to itself: it then uses one of them, and XLA's ordinal is its local rank.
     os.environ["CPU_NUM_DEVICES"] = str(topology.local_size)
-    # A device that waits in a collective holds a thread of this pool, which by default has one a core.
-    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(max(16, 4 * ranks_per_process)))
+    if ranks_per_process > 1:
+        # A device that waits in a collective holds a thread of these pools, which by default have one a core.
+        for pool in ("XLA_THREAD_POOL_SIZE", "PJRT_NPROC"):
+            os.environ.setdefault(pool, str(max(16, 4 * ranks_per_process)))
+        os.environ.setdefault("PJRT_CPU_ASYNC_CLIENT", "0")  # its queue may hold one device's graph behind another's
     xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices() if ranks_per_process > 1 else [])

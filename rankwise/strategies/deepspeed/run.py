@@ -13,7 +13,7 @@ from rankwise.checkpoints.state import TrainingState, place_moments
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
-from rankwise.strategies.deepspeed import mixed, traces
+from rankwise.strategies.deepspeed import absent, mixed, traces
 from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
 from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.filling import engine_config
@@ -75,6 +75,8 @@ class ZeroRun:
             self.stand_in.follow(partitions, self.gradients)
         self._weights.follow(self.engine, partitions)
         self.state = ZeroState(module, self._weights, self.stand_in, self.gradients)
+        if self._stage == 3:
+            absent.watch(module)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed's work around a forward pass is in hooks on the module. The engine's own would end autocast."""
@@ -121,6 +123,7 @@ class ZeroRun:
         module, stand_in = self._module, self.stand_in
         if self.gradients is not None:
             self.gradients.close()
+        absent.unwatch(module)
         values = {}
         if communicate:  # before destroy(), after which DeepSpeed's copies can no longer be read
             if self._stage == 3:

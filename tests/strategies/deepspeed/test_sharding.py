@@ -3,9 +3,11 @@
 import copy
 import pickle
 
+import pytest
 import torch
 from torch import nn
 
+import rankwise
 from tests.strategies.deepspeed.support import (
     STAGES,
     PlainTorch,
@@ -161,3 +163,40 @@ def released_in_shards():
 
 def test_with_sharded_checkpoints_the_moments_stay_sharded_after_release_and_can_be_saved():
     assert_all_close({"3": on_ranks(released_in_shards)}, outcome(*trained(PlainTorch())))
+
+
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = make_net()
+
+    def forward(self, tokens, labels, extra):
+        loss = self.net(tokens, labels, extra).type_as(next(self.parameters()))
+        assert {(each.device.type, each.dtype) for each in self.parameters()} == {("cpu", torch.float32)}
+        return loss + self.net.extra.weight.square().sum()
+
+    def penalty(self):
+        return sum(parameter.square().sum() for parameter in self.parameters())
+
+
+def list_parameters(strategy):
+    model, optimizer = strategy.setup(Penalised, adam)
+    train(strategy, model, optimizer, [0, 2])
+    if strategy.world_size > 1:
+        for use in (
+            model.penalty,
+            lambda: [parameter.data.mul_(0.9) for parameter in model.parameters()],
+            lambda: torch._foreach_norm(list(model.parameters())),
+            lambda: nn.utils.parameters_to_vector(model.parameters()),
+        ):
+            with pytest.raises(rankwise.ConfigurationError, match=r"shape \(.*sharded to an empty tensor"):
+                use()
+    result = outcome(model, optimizer)
+    if strategy.world_size > 1:
+        strategy.detach()
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    return result | {"penalty": model.penalty().detach() / 100}
+
+
+def test_stage_3_refuses_to_compute_with_the_empty_tensors_that_parameters_yields():
+    assert_all_close(under_each(list_parameters, ["3"]), list_parameters(PlainTorch()))

@@ -1,0 +1,99 @@
+"""An error for code that computes with a stage-3 parameter while it is an empty tensor.
+
+DeepSpeed gathers a parameter that is reached as an attribute, but not one that ``parameters()`` yields. A norm of that
+is zero, and a moving average of it does nothing. Only parameters that the user's code has listed are watched, so other
+training pays nothing for each operation.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.errors import ConfigurationError
+from rankwise.strategies.deepspeed.building import is_whole
+
+_KNOW_OF_SHARDS = ("deepspeed.", "rankwise.", "lightning.", "pytorch_lightning.", "torch.nn.modules.", "torch._dynamo.")
+_LISTING = {"<lambda>", "_named_members", "named_parameters", "parameters"}
+_DISPATCHING = ("torch.overrides", "torch._tensor", "torch.utils._device")
+_VIEWS = {"data", "T", "mT", "H", "mH", "real"}
+_NEED_NO_VALUES = (
+    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "get_device", "data_ptr"),
+    *("is_", "new_", "register_", "requires_grad_", "storage", "untyped_storage"),
+    *("__len__", "__hash__", "__repr__", "__format__", "__dir__", "__set__", "__delete__"),
+)
+
+
+def watch(module: nn.Module) -> None:
+    """Until ``traces.clean_module``, which replaces these dictionaries."""
+    for layer in module.modules():
+        layer._parameters.__class__ = _watching(type(layer._parameters))
+
+
+def unwatch(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.__class__ = getattr(type(parameter), "unwatched_class", type(parameter))
+    _watched.cache_clear()  # a class that exposes gradients holds its engine
+
+
+@cache
+def _watching(kind: Any) -> Any:
+    def items(parameters: Any) -> Any:
+        if not torch.compiler.is_compiling() and _caller_is_user():
+            for parameter in parameters.values():
+                if parameter is not None and not hasattr(type(parameter), "unwatched_class"):
+                    parameter.__class__ = _watched(type(parameter))
+        return kind.items(parameters)
+
+    return type(kind.__name__, (kind,), {"items": items, "__slots__": ()})
+
+
+@cache
+def _watched(kind: Any) -> Any:
+    if kind.__torch_function__ is not nn.Parameter.__torch_function__:  # a subclass with a dispatch of its own
+        return kind
+    members = {"__torch_function__": classmethod(_refuse_if_empty), "unwatched_class": kind, "__slots__": ()}
+    return type(kind.__name__, (kind,), members)
+
+
+def _refuse_if_empty(
+    kind: Any, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    kwargs = kwargs or {}
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        used = args if name in _VIEWS else ()
+    elif name in ("to", "type_as"):
+        used = args[:1]
+    else:
+        used = () if name.startswith(_NEED_NO_VALUES) else (*args, *kwargs.values())
+    empty = [
+        item
+        for value in used
+        for item in (value if isinstance(value, list | tuple) else (value,))
+        if not is_whole(item)
+    ]
+    if empty and _caller_is_user():
+        raise ConfigurationError(
+            f"{name!r} was applied to a parameter of shape {tuple(empty[0].ds_shape)} from parameters(), which ZeRO "
+            "stage 3 has sharded to an empty tensor. Reach it as an attribute inside a step, as in layer.weight, or "
+            "use the optimizer's weight_decay for an L2 term. Elsewhere use strategy.state.read_weight and "
+            "write_weight. strategy='deepspeed_stage_2' keeps parameters whole."
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _caller_is_user() -> bool:
+    frame: Any = sys._getframe(2)
+    while True:
+        source = str(frame.f_globals.get("__name__"))
+        if source not in _DISPATCHING and not (source == nn.Module.__module__ and frame.f_code.co_name in _LISTING):
+            return not source.startswith(_KNOW_OF_SHARDS)
+        frame = frame.f_back

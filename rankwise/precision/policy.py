@@ -9,7 +9,7 @@ from torch import nn
 
 from rankwise.containers import map_tensors
 from rankwise.errors import ConfigurationError
-from rankwise.precision.scaling import LossScaler
+from rankwise.precision.scaling import LossScaler, make_grad_scaler
 
 
 class Precision:
@@ -68,7 +68,7 @@ class Precision:
         return map_tensors(lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, batch)
 
     def make_scaler(self, device: torch.device) -> LossScaler | None:
-        return LossScaler(torch.amp.GradScaler(device.type, **self.scaler_options)) if self.scale_loss else None
+        return LossScaler(make_grad_scaler(device, **self.scaler_options)) if self.scale_loss else None
 
 
 def _floating_dtype(given: torch.dtype | str | None) -> torch.dtype | None:

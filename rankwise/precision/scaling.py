@@ -1,10 +1,24 @@
 """Dynamic loss scaling for float16."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def make_grad_scaler(device: torch.device, **options: Any) -> torch.amp.GradScaler:
+    """Its constructor asks whether CUDA is available. Asked of the driver, that fixes GPU order and breaks forks."""
+    if device.type != "cuda" or _ASK_NVML in os.environ:
+        return torch.amp.GradScaler(device.type, **options)
+    os.environ[_ASK_NVML] = "1"
+    try:
+        return torch.amp.GradScaler(device.type, **options)
+    finally:
+        del os.environ[_ASK_NVML]
 
 
 class LossScaler:
@@ -22,7 +36,9 @@ class LossScaler:
         return self.scaler.scale(loss)
 
     def unscale(self, optimizer: Optimizer) -> None:
-        self.scaler.unscale_(optimizer)
+        # A skipped batch has no gradients and no step, and GradScaler would refuse this call or the next.
+        if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
+            self.scaler.unscale_(optimizer)
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> None:
         """Step, unless the gradients overflowed."""

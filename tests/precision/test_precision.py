@@ -99,3 +99,31 @@ def test_lbfgs_with_loss_scaling_is_refused():
         rankwise.connect(accelerator="cpu", precision=16).launch(
             lambda strategy: strategy.setup(network, lambda model: torch.optim.LBFGS(model.parameters()))
         )
+
+
+def test_steps_without_gradients_leave_loss_scaling_working():
+    def loop(strategy, has_gradients):
+        torch.manual_seed(0)
+        model, optimizer = strategy.setup(lambda: nn.Linear(2, 1), lambda own: torch.optim.SGD(own.parameters(), 0.1))
+        for run_backward in has_gradients:
+            if run_backward:
+                strategy.backward(model(torch.ones(2)).float().sum() / 8)
+            strategy.step(optimizer)
+        return model.state_dict()
+
+    def train(*has_gradients):
+        return rankwise.connect(accelerator="cpu", precision="16-mixed").launch(loop, has_gradients)
+
+    torch.testing.assert_close(train(False, True, False, False, True), train(True, True), atol=0, rtol=0)
+    assert train(True, True)["bias"] != train()["bias"]
+
+
+def test_making_a_cuda_loss_scaler_does_not_start_the_driver(monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: pytest.fail("asked the driver"), raising=False)
+
+    scaler = rankwise.Precision("16-mixed", scale_loss=True).make_scaler(torch.device("cuda", 0))
+
+    assert scaler.scaler.is_enabled()

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
-from rankwise.precision.scaling import LossScaler
+from rankwise.precision.scaling import LossScaler, make_grad_scaler
 from rankwise.strategies.deepspeed.settings import Settings
 
 _FROM_GRAD_SCALER = {"init_scale": "initial_scale_power", "growth_interval": "loss_scale_window"}
@@ -61,7 +61,7 @@ def make_scaler(settings: Settings, precision: Precision, device: torch.device) 
         return LossScale(settings)
     start = LossScale(settings).state_dict()  # stage 0 keeps float32 weights, so torch's scaler serves
     options = {"init_scale": start["scale"], "growth_interval": start["growth_interval"]} | precision.scaler_options
-    return LossScaler(torch.amp.GradScaler(device.type, **options))
+    return LossScaler(make_grad_scaler(device, **options))
 
 
 def check_scaling(settings: Settings, precision: Precision) -> None:

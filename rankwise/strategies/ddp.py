@@ -15,7 +15,7 @@ from rankwise.collectives.shared_memory_hook import average_bucket
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
-from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.engine import MakeOptimizers, parameters_of
 from rankwise.strategies.needs import Needs
 
 _SET_BY_THE_PLAN = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
@@ -64,9 +64,13 @@ class DDP(Strategy):
         self.state = TrainingState(module, self.optimizers)
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        self._frozen_at_start = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+        self._outside_reducer = [parameter for parameter in module.parameters() if not parameter.requires_grad]
         if not (self.workload.training and any(parameter.requires_grad for parameter in module.parameters())):
             return super().wrap(module)
+        own = set(module.parameters())
+        strangers = [tensor for each in self.optimizers for tensor in parameters_of(each) if tensor not in own]
+        replicas.broadcast_tensors(self.collective, strangers)
+        self._outside_reducer += strangers
         find_unused = len(self.optimizers) > 1 if self.find_unused_parameters is None else self.find_unused_parameters
         options = {"gradient_as_bucket_view": True, "find_unused_parameters": find_unused, **self.wrapper_options}
         wrapper = DistributedDataParallel(module, **options)
@@ -106,11 +110,11 @@ class DDP(Strategy):
             reducer._check_reducer_finalized()
         except RuntimeError as error:
             raise self._unused_parameters_error(loss) from error
-        # DDP ignores for good what was frozen when it was built, though fine-tuning unfreezes layers later.
-        replicas.average_gradients(self.collective, self._frozen_at_start)
+        # DDP ignores for good what was frozen when it was built, and what only an optimizer holds.
+        replicas.average_gradients(self.collective, self._outside_reducer)
 
     def _unused_parameters_error(self, loss: Tensor) -> ConfigurationError:
-        accounted = _leaves_of(loss) | {id(parameter) for parameter in self._frozen_at_start}
+        accounted = _leaves_of(loss) | {id(parameter) for parameter in self._outside_reducer}
         names = [
             name
             for name, parameter in self.module.named_parameters()
@@ -132,7 +136,7 @@ class DDP(Strategy):
             wrapper.require_forward_param_sync = False
 
     def release(self, *, failed: bool) -> None:
-        self._frozen_at_start = []
+        self._outside_reducer = []
         if isinstance(self.wrapper, DistributedDataParallel):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
 

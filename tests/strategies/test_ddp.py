@@ -148,9 +148,25 @@ def train_sparse_embedding(strategy):
     return model.state_dict()
 
 
+def train_a_tensor_outside_the_model(strategy):
+    scale = nn.Parameter(torch.full((3,), 1.0 + strategy.rank))
+    model, optimizer = strategy.setup(network, lambda model: torch.optim.SGD([*model.parameters(), scale], 0.1))
+    for batch in batches(strategy):
+        strategy.backward((model(batch) * scale).square().mean())
+        strategy.step(optimizer)
+    return {**model.state_dict(), "scale": scale.detach()}
+
+
 @pytest.mark.parametrize(
     "loop",
-    [unfreeze_midway, call_backward_directly, forward_and_backward_twice, search_along_lines, train_sparse_embedding],
+    [
+        unfreeze_midway,
+        call_backward_directly,
+        forward_and_backward_twice,
+        search_along_lines,
+        train_sparse_embedding,
+        train_a_tensor_outside_the_model,
+    ],
 )
 def test_unusual_loops_give_the_result_of_one_process(loop):
     torch.testing.assert_close(launch(loop), alone(loop), atol=1e-6, rtol=0)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rankwise.health.causes import Cause
-from rankwise.health.probe import GROUP_PREFIX, Status
+from rankwise.health.probe import GROUP_PREFIX, PREPARATION, Status
 from rankwise.health.wording import different_collectives, grouped, name_ranks
 
 _SETTLE_SECONDS = 5.0
@@ -58,6 +58,18 @@ class Picture:
                 # After an asynchronous collective, a rank may stand still on any line that needs its result.
                 waits[rank] = status.still if _is_ahead(status, lowest, groups_only=True) else status.blocked
         return {rank: seconds for rank, seconds in waits.items() if seconds > 0}
+
+    def timed_waits(self, waits: Mapping[int, float]) -> list[float]:
+        """The seconds that count against the timeout. Some waits are only reported, as long as every rank answers."""
+        is_alone = len(self.statuses) > 1 and sum(not each.finished for each in self.statuses.values()) == 1
+        silence = max(self.silent.values(), default=0)
+        timed = []
+        for rank, seconds in waits.items():
+            status = self.statuses[rank]
+            # gloo counts sends too, so a rank that works on alone may only seem to be ahead of the others.
+            is_open_ended = status.operation == PREPARATION or (is_alone and not (status.blocked or status.finished))
+            timed.append(min(seconds, silence) if is_open_ended else seconds)
+        return [seconds for seconds in timed if seconds > 0]
 
     def missing(self, waits: Mapping[int, float]) -> list[int]:
         present = (rank for rank, status in self.statuses.items() if rank not in waits and not status.finished)
@@ -113,12 +125,12 @@ def verdict(picture: Picture, limits: Limits) -> Cause | None:
     if finished:
         final = _lowest_counts(finished)
         forsaken = [rank for rank in waits if statuses[rank].blocked and _is_ahead(statuses[rank], final)]
-        if forsaken:
+        if forsaken and all(status.finished or status.blocked >= limits.settle for status in statuses.values()):
             return left_early(picture, forsaken)
     elif not picture.missing(waits) and _is_deadlock(list(statuses.values()), limits):
         summary = different_collectives({rank: status.place for rank, status in statuses.items()})
         return Cause(kind="stuck", rank=None, summary=summary, details=report(picture))
-    return timed_out(picture, limits) if max(waits.values()) >= limits.timeout else None
+    return timed_out(picture, limits) if max(picture.timed_waits(waits), default=0) >= limits.timeout else None
 
 
 def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
@@ -136,6 +148,12 @@ def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
     operations = {status.operation for status in statuses}
     if len(operations) == 1 or any(word in name for name in operations for word in _POINT_TO_POINT):
         return False
+    lowest = _lowest_counts(statuses)
+    if any(_is_ahead(status, lowest, groups_only=True) and not status.is_unsure for status in statuses):
+        return False  # it has finished the call that the others are in, and their network is slow
+    behind = [status for status in statuses if not _is_ahead(status, lowest)]
+    if len(behind) < len(statuses) and any(status.is_unsure for status in behind):
+        return False  # a backward pass that waits for a compiler or a disk
     patience = limits.settle if "torch.distributed.barrier" in operations else limits.report_after
     return min(status.idle for status in statuses) >= patience
 

@@ -203,7 +203,9 @@ class Hub:
 
 
 def announce(picture: Picture, limits: Limits) -> None:
-    say(f"rankwise: {diagnosis.report(picture)}\n  Still waiting. The job ends after {limits.timeout:g} s (timeout=).")
+    is_timed = picture.timed_waits(picture.waits())
+    outlook = f"The job ends after {limits.timeout:g} s (timeout=)." if is_timed else "The watchdog sets this no limit."
+    say(f"rankwise: {diagnosis.report(picture)}\n  Still waiting. {outlook}")
 
 
 def say(text: str) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from rankwise.health import activity, stacks
 
 GROUP_PREFIX = "group "
+PREPARATION = "the barrier after prepare_data"
 _IDLE_CPU_SHARE = 0.03
 
 
@@ -32,6 +33,8 @@ class Status:
     """Seconds of those without using the CPU."""
     blocked: float = 0
     """Seconds of those inside a communication call."""
+    is_unsure: bool = False
+    """In a call that may compute or communicate, so that ``blocked`` is a guess from its idleness."""
     operation: str = ""
     line: str = ""
     stack: str = ""
@@ -75,13 +78,15 @@ class Probe:
         self._idle = 0 if moved or cpu - self._cpu > _IDLE_CPU_SHARE * (clock - self._clock) else self._idle + step
         self._progress, self._position, self._clock, self._cpu = progress, position, clock, cpu
 
-        communicating = stacks.is_communicating(frames)
+        preparing = stacks.awaits_preparation(frames)
+        communicating, is_unsure = stacks.is_communicating(frames), stacks.may_be_communicating(frames)
         whole_job = bool(operations) and operations[-1].ranks in (None, self._world_size)
         return Status(
             still=self._still,
             idle=self._idle,
-            blocked=self._still if communicating else self._idle if stacks.may_be_communicating(frames) else 0,
-            operation=stacks.torch_call(frames) or activity.name_of(operations),
+            blocked=self._still if communicating or preparing else self._idle if is_unsure else 0,
+            is_unsure=is_unsure,
+            operation=PREPARATION if preparing else stacks.torch_call(frames) or activity.name_of(operations),
             line=stacks.user_line(frames),
             stack="" if advanced else stacks.format_frames(frames),
             counts=counts,

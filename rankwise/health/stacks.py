@@ -32,6 +32,7 @@ _COMMUNICATION = (
 )
 # One call into C++ here both computes and communicates.
 _MIXED = ("torch.autograd.graph", "torch.nn.parallel.distributed", "torch.distributed.utils")
+_ENDLESS_BARRIERS = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 _SHOWN_FRAMES = 40
 
 launch_site = ""
@@ -72,6 +73,11 @@ def is_communicating(frames: list[FrameType]) -> bool:
 
 def may_be_communicating(frames: list[FrameType]) -> bool:
     return _innermost_module(frames).startswith(_MIXED)
+
+
+def awaits_preparation(frames: list[FrameType]) -> bool:
+    """In the barrier after ``prepare_data``, to which Lightning gives no timeout so that a download can take days."""
+    return bool(frames) and _module(frames[0]) in _ENDLESS_BARRIERS and frames[0].f_code.co_name == "__exit__"
 
 
 def torch_call(frames: list[FrameType]) -> str | None:

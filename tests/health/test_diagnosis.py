@@ -1,10 +1,12 @@
 """Situations that are hard to stage, above all those that look like a deadlock and are none."""
 
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.health.diagnosis import Limits, Picture, report, verdict
-from rankwise.health.probe import Status
+from rankwise.health.probe import PREPARATION, Status
 from rankwise.health.wording import name_ranks
 
 
@@ -28,9 +30,31 @@ def test_ranks_that_await_each_other_are_stuck_once_that_has_lasted():
 def test_ranks_at_different_points_of_one_program_are_never_stuck(program, positions):
     def at(position):
         done = program[: position % len(program) + 1]
-        return waiting(done[-1], {name: done.count(name) for name in done} | {"group 0": len(done)})
+        return waiting(done[-1], {name: done.count(name) for name in done} | {"group 0": len(done)}, idle=100)
 
     assert judge(*map(at, positions)) is None
+
+
+def test_a_backward_pass_that_idles_is_stuck_only_if_it_has_issued_what_the_others_have():
+    barrier = Status(operation="torch.distributed.barrier", counts={"group 0": 5}, still=99, blocked=99, idle=99)
+    backward = replace(barrier, operation="gradient reduction", is_unsure=True)
+    assert judge(barrier, replace(backward, counts={"group 0": 4})) is None
+    assert judge(waiting("reduce", {"group 0": 5, "reduce": 1}, idle=99), backward) is None
+    for issued in (5, 8):
+        assert "different collectives" in judge(barrier, replace(backward, counts={"group 0": issued})).summary
+
+
+def test_prepare_data_may_take_days_unless_its_rank_stops_answering():
+    statuses = Status(), Status(operation=PREPARATION, still=200_000, blocked=200_000)
+    assert judge(*statuses) is None
+    assert judge(*statuses, silent={0: 30}) is None
+    assert judge(*statuses, silent={0: 1800}).rank == 0
+
+
+def test_a_rank_that_has_sent_more_messages_is_not_forsaken_by_one_that_has_finished():
+    finished, busy = Status(finished=True, counts={"group 0": 1}), Status(counts={"group 0": 2}, still=9000)
+    assert judge(finished, busy) is None
+    assert judge(finished, replace(busy, still=99), waiting("torch.distributed.recv", {"group 0": 3})) is None
 
 
 def test_a_pipeline_that_waits_for_a_message_is_not_stuck():

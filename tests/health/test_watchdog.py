@@ -117,6 +117,44 @@ def test_a_checkpoint_saved_by_one_rank_names_the_line():
     assert re.search(r"rank 1: .*trainer\.fit\(SavesAlone", str(raised.value))
 
 
+class Downloads(lightning.LightningModule):
+    def __init__(self, download):
+        super().__init__()
+        self.download = download
+
+    def prepare_data(self):
+        self.download()
+
+    def test_step(self, batch):
+        pass
+
+
+def prepare(strategy, download):
+    Path(f"{os.getpid()}.pid").touch()
+    trainer = rankwise.Trainer(strategy="ddp", devices=2, logger=False, timeout=3, report_after=0.5)
+    strategy.barrier()
+    with open("report", "a") as sys.stderr:
+        trainer.test(Downloads(download), torch.utils.data.DataLoader(torch.ones(2, 1)), verbose=False)
+    sys.stderr = sys.__stderr__
+
+
+def outlast_the_timeout():
+    eventually(lambda: re.search(r"waited ([4-9]|\d\d+) s", Path("report").read_text()))
+
+
+def test_prepare_data_may_outlast_the_timeout_as_in_lightning():
+    launch(prepare, outlast_the_timeout)
+    report = Path("report").read_text()
+    assert "rank 1: waits in the barrier after prepare_data" in report
+    assert "sets this no limit" in report
+
+
+def test_a_rank_that_is_stopped_in_prepare_data_ends_the_job():
+    with pytest.raises(rankwise.RankFailedError, match="timed out: rank 1 waited 3 s for rank 0"):
+        launch(prepare, stop_for_good)
+    assert_all_end(noted_pids())
+
+
 def save_on_exception(strategy):
     try:
         if strategy.rank == 1:

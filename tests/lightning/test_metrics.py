@@ -30,6 +30,10 @@ class Logging(pl.LightningModule):
         for name, value, options in calls:
             self.log(name, value, sync_dist=True, on_step=True, on_epoch=True, **options)
         self.log("unsynced", row)
+        shown = {"prog_bar": self.global_rank == 0, "sync_dist": True, "on_step": True, "on_epoch": True}
+        self.log("shown_on_rank_0", row, **shown)
+        if self.global_rank == 0 or row > 1:
+            self.log("rank_1_joins_late", row, **shown)
         self.mean.update(row)
         self.log("metric", self.mean, on_step=False, on_epoch=True, prog_bar=True)
         return self.weight * row
@@ -42,6 +46,7 @@ class Logging(pl.LightningModule):
 
     def validation_step(self, row):
         self.log("val", row, sync_dist=True, on_step=True, on_epoch=True)
+        self.log("val_for_rank_0s_logger", row, sync_dist=True, on_step=True, logger=self.global_rank == 0)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.0)
@@ -122,6 +127,13 @@ def test_loggers_get_reduced_values(run):
     assert column("row_mean_step") == column("late") == [0.5, 2.5, 4.5] * 2
     assert column("only_rank_1_step") == [1, 3, 5] * 2
     assert column("val_step") == [0.5, 2.5, 4] * 2
+
+
+def test_a_name_is_one_name_however_each_rank_shows_it(run):
+    for seen in run[0][0, "end"]:
+        assert (seen["shown_on_rank_0_epoch"], seen["rank_1_joins_late_epoch"]) == pytest.approx((2.5, 2.8))
+    assert run[1]("shown_on_rank_0_step") == [0.5, 2.5, 4.5] * 2
+    assert run[1]("val_for_rank_0s_logger_step") == [0.5, 2.5, 4] * 2
 
 
 class CountsCollectives(Logging):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
 
-class Logged(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Logged:
     """Enough about a logged name for a rank that never logged it to hold the result."""
 
     key: str
@@ -30,6 +32,13 @@ class Logged(NamedTuple):
     add_dataloader_idx: bool
     dataloader_idx: int | None
     metric_attribute: str | None
+
+    # Ranks may show one name differently, as with prog_bar=trainer.is_global_zero.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Logged) and (self.key, self.reduce_fx) == (other.key, other.reduce_fx)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 class Logbook:
@@ -58,7 +67,9 @@ class Logbook:
         ours = options["sync_dist_group"] is None
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
-            if is_tensor and results.batch is not None and self._bridge.is_filler:
+            # A step that fetches for itself has no results.batch the first time.
+            in_step = results.batch is not None or self._bridge.core.feed.is_filler
+            if is_tensor and in_step and self._bridge.is_filler:
                 return
             if (rows := self._bridge.core.gathered_rows) is not None:
                 if is_tensor and options["sync_dist"] and self._bridge.core.local_rank:
@@ -77,6 +88,8 @@ class Logbook:
             item.update(value, results._extract_batch_size(item, batch_size, item.meta))
             item.has_reset = False
         else:
+            if item is not None and key not in self._arguments and not item.update_called:
+                del results[key]  # made by _item, with another rank's options
             self._stock_log(fx, name, value, batch_size=batch_size, **options)
             self._arguments[key], item = arguments, results[key]
             if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
@@ -101,8 +114,7 @@ class Logbook:
         """Keep an evaluation step's values for ``exchange_held_steps``: ranks may run unequally many steps."""
         for logged, part in self._this_step.items():
             self._results[logged.key]._forward_cache = None  # or the loggers would get this rank's own value now
-            if logged.logger:
-                self._earlier_steps[step, logged] = part
+            self._earlier_steps[step, logged] = part
         self._this_step = {}
 
     def exchange_held_steps(self) -> dict[int, dict[str, Tensor]]:
@@ -111,8 +123,8 @@ class Logbook:
         reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._bridge.core.collective)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for (step, logged), value in reducer.reduce(own).items():
-            item = self._item(logged)
-            steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
+            if (item := self._item(logged)).meta.logger:
+                steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
         return dict(sorted(steps.items()))
 
     def exchange_epoch(self) -> None:
@@ -132,11 +144,11 @@ class Logbook:
     def _item(self, logged: Logged) -> Any:
         """The entry for a name, made empty if only other ranks have logged it."""
         if logged.key not in self._results:
-            fields = logged._asdict()
-            del fields["key"]
+            options = asdict(logged)
+            del options["key"]
             if logged.add_dataloader_idx and logged.dataloader_idx is not None:
-                fields["fx"] += f".{logged.dataloader_idx}"
-            meta = self._lightning._Metadata(**fields)
+                options["fx"] += f".{logged.dataloader_idx}"
+            meta = self._lightning._Metadata(**options)
             is_tensor = logged.metric_attribute is None
             meta.sync = self._lightning._Sync(_should=is_tensor, fn=self._lightning._Sync.no_op)
             item = self._results[logged.key] = self._lightning._ResultMetric(meta, is_tensor)
@@ -148,7 +160,8 @@ class Logbook:
 
 
 def _describe(key: str, fx: str, meta: Any) -> Logged:
-    same = {field: getattr(meta, field) for field in Logged._fields if field not in ("key", "fx", "reduce_fx")}
+    names = {field.name for field in fields(Logged)} - {"key", "fx", "reduce_fx"}
+    same = {name: getattr(meta, name) for name in names}
     return Logged(key=key, fx=fx, reduce_fx=meta.reduce_fx.__name__, **same)
 
 

@@ -37,7 +37,9 @@ def choose_reader(strategy: Engine, loader: Any, purpose: Purpose) -> Reader:
         return (StreamReader if splits else Reader)(strategy, loader, purpose)
     if strategy.world_size == 1 and purpose is not Purpose.TRAIN:
         return Reader(strategy, loader, purpose)
-    facts = strategy.gather_objects(_facts_of(loader, probe=strategy.world_size > 1))
+    # The probe may take a batch from a subclass that keeps one iterator for good, so spare those that stay unsplit.
+    may_split = strategy.world_size > 1 and options.use_distributed_sampler and not is_split_already(loader)
+    facts = strategy.gather_objects(_facts_of(loader, probe=may_split))
     split_already = any(fact.split_already for fact in facts)
     if not all(fact.indexed for fact in facts):
         if options.use_distributed_sampler and not split_already:

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 class Feed:
     def __init__(self, strategy: Engine) -> None:
         self._strategy = strategy
-        self.is_filler = False
+        self._open_fillers = 0
+        self._open_batches = 0
+        self._share_outside = 1.0
         self.after_fit: dict[str, Any] | None = None
         """The checkpoint entry for where the Trainer's latest fit stopped."""
         self._warned: set[str] = set()
@@ -33,7 +35,11 @@ class Feed:
         self._evaluation_was_warm = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracks": [], "is_filler": False}  # open passes do not travel
+        return vars(self) | {"_tracks": [], "_open_fillers": 0, "_open_batches": 0}  # open passes do not travel
+
+    @property
+    def is_filler(self) -> bool:
+        return self._open_fillers > 0
 
     def warn_once(self, message: str, *, key: str | None = None) -> None:
         if (key or message) not in self._warned:
@@ -47,13 +53,19 @@ class Feed:
         if not filler and strategy.data_replica[1] == strategy.world_size:
             yield
             return
-        before, self.is_filler = (self.is_filler, strategy.batch_share), filler
+        if not self._open_batches:
+            self._share_outside = strategy.batch_share
+        # Counted, because loaders that are zipped leave their batches in the order in which they entered them.
+        self._open_batches += 1
+        self._open_fillers += filler
         try:
             # Ranks that divide one batch among them learn only on the way whether they got a row.
             with metrics_untouched(lambda: filler or strategy.batch_share == 0):
                 yield
         finally:
-            self.is_filler, strategy.batch_share = before
+            self._open_batches -= 1
+            self._open_fillers -= filler
+            strategy.batch_share = self._share_outside
 
     # The plain loop.
 

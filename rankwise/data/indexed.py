@@ -153,8 +153,8 @@ class IndexedReader(Reader):
     def _seek_into_pass(self, positions: list[Position], own: Position | None) -> int:
         lead = positions[0] if self._shared else own
         if "order" not in positions[0]["pass"]:
-            alone = self._strategy.world_size == 1
-            return super()._seek_into_pass(positions, own) if alone else self._start_over(positions[0])
+            unsplit = self._strategy.world_size == 1 or not self._shared
+            return super()._seek_into_pass(positions, own) if unsplit else self._start_over(positions[0])
         if positions[0]["pass"]["rows"] != length_of(self.loader.dataset) and self._shared:
             self._strategy.feed.warn_once(
                 f"The dataset had {positions[0]['pass']['rows']} rows when the checkpoint was saved mid-epoch and has "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from rankwise.strategies.engine import Engine
 
 Position = dict[str, Any]
+_MOST_AHEAD = 8  # batches. The lockstep and Lightning's fetcher each read one ahead.
 
 
 class Point(NamedTuple):
@@ -160,6 +162,7 @@ class Reader:
         """``ahead``: the random states in which the saved run had already read the next batches."""
         replays = [randomness.decode(state) for state in ahead]
         draws_here = self.purpose is Purpose.TRAIN and not getattr(self.loader, "num_workers", 0)
+        linked: deque[Mark] = deque()
         for steps in count(previous.steps + 1):
             live = randomness.capture() if replays else None
             if replays:
@@ -176,6 +179,9 @@ class Reader:
             batch = self._annotate(batch, mark)
             if before is not None:
                 previous.following = (before, mark)
+                linked.append(previous)
+                if len(linked) > _MOST_AHEAD:  # or whoever holds an old mark holds a random state for every batch since
+                    linked.popleft().following = None
             previous = mark
             yield batch, mark
 

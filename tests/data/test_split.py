@@ -1,7 +1,8 @@
 """The plain loop's loaders on three ranks, against torch's own on one process."""
 
+import gc
 import random
-from itertools import islice
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, SpearmanCorrCoef, SumMetric
 
 import rankwise
+from rankwise.data.lockstep import Mark
 from rankwise.errors import ConfigurationError
 from tests.data.rows import (
     Buckets,
@@ -323,3 +325,50 @@ def test_shard_says_what_is_wrong():
         rankwise.connect(accelerator="cpu", devices=1).shard([])
     with pytest.raises(ConfigurationError, match="got 3, which is not iterable"):
         on_ranks(1, lambda strategy: strategy.shard(3))
+
+
+def zipped_then_alone(strategy):
+    first, second = (strategy.shard(DataLoader(Rows(3)), train=False) for _ in range(2))
+    zipped = [strategy.is_filler for _ in zip(first, second, strict=True)]
+    return zipped, [strategy.is_filler for _ in first]
+
+
+def test_zipped_evaluation_loaders_leave_no_rank_a_filler_for_good():
+    assert on_ranks(2, zipped_then_alone) == [([False, False],) * 2, ([False, True],) * 2]
+
+
+def marks_alive_late_in_a_pass(strategy):
+    for step, _ in enumerate(strategy.shard(DataLoader(Stream(range(strategy.rank, 400, 2))))):
+        if step == 190:
+            alive = sum(type(value) is Mark for value in gc.get_objects())
+    return alive
+
+
+def test_a_long_stream_does_not_keep_a_random_state_for_every_batch():
+    assert max(on_ranks(2, marks_alive_late_in_a_pass)) < 20
+
+
+class KeepsOneIterator(DataLoader):
+    """As vision libraries write it, so that workers outlive the epoch."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.batches = cycle(super().__iter__())
+
+    def __iter__(self):
+        return islice(self.batches, len(self))
+
+
+def read_and_resume_a_kept_iterator(strategy):
+    def shard():
+        return strategy.shard(KeepsOneIterator(Rows(6), sampler=DistributedSampler(Rows(6), shuffle=False)))
+
+    batches = iter(shard())
+    first = ids([next(batches)])
+    strategy.feed.load_state_dict(strategy.feed.state_dict())
+    strategy.feed._tracks.clear()
+    return first + ids(shard())
+
+
+def test_a_loader_that_is_split_already_loses_no_batch_to_being_looked_at():
+    assert on_ranks(2, read_and_resume_a_kept_iterator) == [[[0], [2], [4]], [[1], [3], [5]]]

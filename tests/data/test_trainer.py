@@ -1,5 +1,6 @@
 """The Trainer's loaders on several ranks: training, evaluation and prediction."""
 
+import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -12,6 +13,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import BinaryAUROC
 
 import rankwise
+from rankwise.errors import RankFailedError
 from tests.data.rows import Buckets, Rows, Stream, flags, flat, ids, seed, steps
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -253,3 +255,22 @@ def test_the_users_loaders_are_as_they_were_on_one_device():
     assert trainer.train_dataloader is loader
     assert vars(loader) == attributes
     assert type(trainer.fit_loop._combined_loader) is CombinedLoader
+
+
+def test_a_step_that_fetches_for_itself_may_begin_with_a_filler():
+    assert trainer_on(3).test(FetchesItself(), DataLoader(Rows(2)), verbose=False) == [{"mean": 0.5, "logged": 0.5}]
+
+
+class RaisesTheWarning(pl.LightningModule):
+    def test_step(self, batch):
+        warnings.filterwarnings("error", ".*count twice")
+
+
+def test_combined_evaluation_loaders_warn_where_a_row_counts_twice():
+    def evaluate(*lengths):
+        loaders = CombinedLoader([DataLoader(Rows(length), 2) for length in lengths], "max_size")
+        trainer_on(2).test(RaisesTheWarning(), loaders, verbose=False)
+
+    evaluate(5, 5)
+    with pytest.raises(RankFailedError, match="rows count twice"):
+        evaluate(5, 12)

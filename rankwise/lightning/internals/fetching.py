@@ -19,6 +19,8 @@ class Fetch(NamedTuple):
     cycled: list[bool]
     """Which loaders have been through once already, where short ones start over."""
     loader: int
+    repeats: bool
+    """Some loaders gave a filler and others did not, so the filler's rows count again."""
 
 
 class Driver:
@@ -51,7 +53,8 @@ class Driver:
         marks = [reader.mark for reader in self.readers]
         new = [mark for mark, old in zip(marks, before, strict=True) if mark and mark is not old and mark.steps]
         cycled = list(getattr(combined._iterator, "_consumed", ()))
-        self.fetches.append(Fetch(marks, bool(new) and all(mark.filler for mark in new), cycled, fetched[2]))
+        fillers = {mark.filler for mark in new}
+        self.fetches.append(Fetch(marks, fillers == {True}, cycled, fetched[2], repeats=len(fillers) > 1))
         if self.on_fetch is not None:
             self.on_fetch(self.fetches[-1])
         return fetched

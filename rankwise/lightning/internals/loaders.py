@@ -6,6 +6,7 @@ The trainer's attributes hold split loaders that any rank may iterate alone. Onl
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -162,6 +163,12 @@ class Loaders:
         feed = self._bridge.core.feed
         if args[-1] is None:
             fetch = current_fetch(loop)
+            if fetch is not None and fetch.repeats:
+                warnings.warn(  # not on rank zero alone, which never gets a filler
+                    "The loaders in this CombinedLoader end at different steps, so some of their last rows count "
+                    "twice. For exact evaluation pass them as a list, or with mode='sequential'.",
+                    stacklevel=1,
+                )
             with feed.evaluating(filler=fetch is not None and fetch.filler):
                 stock(*args)
             return

@@ -1,7 +1,10 @@
 """A model for the engines that shard, and plain PyTorch to compare them with."""
 
+import socket
 from contextlib import nullcontext
 from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -111,6 +114,24 @@ def on_ranks(strategy, loop, *args, devices=2, precision=None, **kwargs):
     """What ``loop`` returns on each rank."""
     flags = {"accelerator": "cpu", "devices": devices, "precision": precision, "launcher": "spawn", "timeout": 60}
     return rankwise.connect(strategy=strategy, **flags).launch(_on_each_rank, loop, args, kwargs)
+
+
+def on_two_nodes(run_node):
+    """Call ``run_node(node_rank, port, folder)`` in a process for each node."""
+    on_ranks("dp", repr, devices=1)  # starts the fork server with its imports, which the nodes then share
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    context = get_context("forkserver")
+    nodes = [context.Process(target=run_node, args=(node_rank, port, Path.cwd())) for node_rank in (0, 1)]
+    try:
+        for node in nodes:
+            node.start()
+        for node in nodes:
+            node.join(120)
+    finally:
+        for node in nodes:
+            node.kill()
+    assert [node.exitcode for node in nodes] == [0, 0]
 
 
 def assert_same(found, expected, tolerance=1e-5):

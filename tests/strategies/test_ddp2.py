@@ -1,9 +1,6 @@
 import os
-import socket
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import get_context
-from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy
@@ -17,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import rankwise
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp2.rows import Split
-from tests.strategies.sharded_training import QUIET, assert_same, on_ranks, seeded, sgd
+from tests.strategies.sharded_training import QUIET, assert_same, on_ranks, on_two_nodes, seeded, sgd
 
 
 def pairs(count):
@@ -117,20 +114,7 @@ def both_loops(strategy, flags):
 
 
 def test_two_nodes_of_two_devices_equal_one_process():
-    on_ranks("dp", repr, devices=1)  # starts the fork server with its imports, which the nodes then share
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    context = get_context("forkserver")
-    nodes = [context.Process(target=run_node, args=(node_rank, port, Path.cwd())) for node_rank in (0, 1)]
-    try:
-        for node in nodes:
-            node.start()
-        for node in nodes:
-            node.join(120)
-    finally:
-        for node in nodes:
-            node.kill()
-    assert [node.exitcode for node in nodes] == [0, 0]
+    on_two_nodes(run_node)
 
     seen = [torch.load(f"seen{rank}.pt") for rank in range(4)]
     assert_same(seen[1::2], seen[::2], 0)

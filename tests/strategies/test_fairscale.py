@@ -43,6 +43,20 @@ def test_schedulers_and_hooks_on_the_users_optimizer_work(strategy):
     assert_as_in_one_process(strategy, scheduled_loop, devices=3)
 
 
+def constrained_loop(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    for step in range(3):
+        strategy.backward(model(*batch(strategy, step)))
+        strategy.step(optimizer)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clamp(-0.3, 0.3)
+    return model.state_dict()
+
+
+def test_parameters_that_were_given_new_memory_are_still_shared():
+    assert_as_in_one_process("ddp_sharded", constrained_loop)
+
+
 class Lone(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,7 @@
+import os
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy, size_based_auto_wrap_policy
 from torch.distributed.tensor import DTensor
+from torch.utils import checkpoint
 
 import rankwise
 from rankwise.errors import ConfigurationError
@@ -21,6 +24,7 @@ from tests.strategies.sharded_training import (
     assert_same,
     batch,
     on_ranks,
+    on_two_nodes,
     own_rows,
     seeded,
     sgd,
@@ -149,6 +153,49 @@ def test_activation_checkpointing_runs_a_block_again_with_only_that_block_gather
 
 def test_activation_checkpointing_of_blocks_that_are_no_units():
     assert_as_in_one_process(FSDP(activation_checkpointing_policy={Block}), trained_weights)
+
+
+class ByKeyword(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, rows):
+        return self.block(hidden=rows).square().mean()
+
+
+def searched_for_devices(strategy):
+    model, _ = strategy.setup(ByKeyword, sgd)
+    with mock.patch.object(checkpoint, "_infer_device_type", wraps=checkpoint._infer_device_type) as search:
+        strategy.backward(model(torch.ones(3, 7)))
+    return [tuple(each.shape) for each in search.call_args.args]
+
+
+def test_torch_sees_a_recomputed_blocks_keyword_tensors_so_that_it_replays_their_devices_dropout():
+    assert on_ranks(FSDP(activation_checkpointing_policy={Block}), searched_for_devices, devices=1) == [[(3, 7)]]
+
+
+def one_expert_a_rank(strategy):
+    model, _ = strategy.setup(Net, sgd)
+    strategy.backward(model.blocks[strategy.rank].down(torch.ones(3, 5)).sum())
+
+
+def test_ranks_that_run_different_units_of_one_size_are_stopped():
+    with pytest.raises(ConfigurationError, match="ran different FSDP units"):
+        on_ranks(FSDP(auto_wrap_policy={nn.Linear}), one_expert_a_rank)
+
+
+def hybrid_node(node_rank, port, folder):
+    os.chdir(folder)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK=str(node_rank))
+    strategy = rankwise.connect(strategy="hsdp", accelerator="cpu", devices=2, num_nodes=2, launcher="fork", timeout=60)
+    torch.save(strategy.launch(resumed_and_held, adam), f"node{node_rank}.pt")
+
+
+def test_hsdp_shards_within_each_of_two_nodes():
+    on_two_nodes(hybrid_node)
+    expected = trained_weights(OneProcess(), Net, adam, clip_norm=0.3)
+    assert_same([torch.load(f"node{node_rank}.pt") for node_rank in (0, 1)], [(expected, 6)] * 2)
 
 
 @pytest.mark.parametrize("param_dtype", [None, torch.bfloat16])

@@ -33,6 +33,8 @@ class Partition:
         self._parameters: list[Tensor] = []
         """In the reducer's order."""
         self._bucket_views: dict[Tensor, Tensor] = {}
+        self._homes: dict[Tensor, Tensor] = {}
+        """Each parameter's place in the flat buffers that OSS broadcasts."""
         self._reduced: list[Tensor] = []
         self._admit_newcomers()
 
@@ -88,6 +90,7 @@ class Partition:
         )
         reducer.refresh_trainable()
         self._parameters = reducer._trainable_params
+        self._homes = {each: each.data for each in self.owners}
         self._bucket_views = {each: each.grad for each in self._parameters if each.grad is not None}
         self._disarm()
         # For a loss.backward() that goes round the strategy.
@@ -167,6 +170,10 @@ class Partition:
     def share_weights(self, optimizer: Optimizer) -> None:
         """After ``optimizer`` has stepped, send what each rank updated to the others."""
         touched = {self._shard_of.get(parameter) for parameter in parameters_of(optimizer)}
+        for parameter, home in self._homes.items():
+            # After `parameter.data = ...` or cuDNN's flatten_parameters(), OSS would broadcast the abandoned memory.
+            if parameter.data_ptr() != home.data_ptr() and self._shard_of[parameter] in touched:
+                parameter.data = home.copy_(parameter.data)
         for shard in self._shards:
             if shard in touched:
                 shard.step()

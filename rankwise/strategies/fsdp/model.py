@@ -122,7 +122,13 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    count, names = len(args), list(kwargs)
+
+    def run(*values: Any) -> Any:
+        return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    # torch replays the generators of the devices that it finds in positional arguments only.
+    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
 
 
 def _whole_on_cpu(tensor: Tensor) -> Tensor:

@@ -7,21 +7,27 @@ from typing import Any
 import torch
 
 from rankwise.collectives import Collective
+from rankwise.errors import ConfigurationError
 
 
 class UnusedParameters:
     """``fully_shard`` reduces only the gradients that exist, so ranks that used different parameters would mix them up.
 
     This puts zeros in the gaps, and afterwards takes away those that no rank had: one process would not update them.
+    Different units cannot be mended so. Their collectives pair up if their sizes agree, so that is made an error.
     """
 
     def __init__(self, groups: Sequence[Any]) -> None:
         self._parameters = [parameter for group in groups for parameter in group.fsdp_params]
         self._invented: set[Any] = set()
-        for group in groups:
-            group.post_backward = partial(self._fill_and_reduce, group, group.post_backward)
+        self._order = 0
+        """A digest of the units that were reduced since the ranks last compared it."""
+        for number, group in enumerate(groups, 1):
+            group.post_backward = partial(self._fill_and_reduce, number, group, group.post_backward)
 
-    def _fill_and_reduce(self, group: Any, reduce: Callable[..., None], *args: Any) -> None:
+    def _fill_and_reduce(self, number: int, group: Any, reduce: Callable[..., None], *args: Any) -> None:
+        if group.is_unsharded and any(each.unsharded_param.requires_grad for each in group.fsdp_params):
+            self._order = (self._order * 1_000_003 + number) % (2**31 - 1)
         for parameter in group.fsdp_params if group.is_unsharded else ():
             whole = parameter.unsharded_param
             if whole.grad is not None:
@@ -35,9 +41,18 @@ class UnusedParameters:
     def settle(self, collective: Collective) -> None:
         if not self._parameters:
             return
-        unused = torch.tensor([each in self._invented for each in self._parameters], dtype=torch.int32, device="cpu")
-        collective.reduce_(unused, "min")
-        for parameter, nobody_used_it in zip(self._parameters, unused.tolist(), strict=True):
+        own = [self._order, -self._order, *(each in self._invented for each in self._parameters)]
+        least = torch.tensor(own, dtype=torch.int32, device="cpu")
+        collective.reduce_(least, "min")
+        lowest, negated_highest, *unused = least.tolist()
+        self._order = 0
+        if lowest != -negated_highest:
+            raise ConfigurationError(
+                "The ranks ran different FSDP units in this step, or ran them in different orders, which mixes up "
+                "their weights. Leave experts, heads and layers that only some ranks run out of "
+                "FSDP(auto_wrap_policy=...), and pick the block around them."
+            )
+        for parameter, nobody_used_it in zip(self._parameters, unused, strict=True):
             if nobody_used_it:
                 parameter.sharded_param.grad = None
         self._invented.clear()

@@ -73,9 +73,7 @@ def make_connector(
     for flag in ("strategy", "accelerator", "plugins"):
         for part in as_list(flags[flag]):
             namespace.refuse_other(part)
-    if isinstance(strategy, Bridge):  # another Trainer's
-        flags = flags | {"strategy": strategy.core}
-    elif "strategy" not in overrides and is_foreign(namespace, strategy):
+    if not isinstance(strategy, Bridge) and "strategy" not in overrides and is_foreign(namespace, strategy):
         return _pass_through(namespace, flags, options, overrides)
     return Connector(namespace, flags, options, overrides)
 
@@ -105,6 +103,9 @@ def _collect(
 ) -> Choices:
     choices = Choices(_chosen(flags) | dict(options))
     claim_plugins(namespace, flags["plugins"], choices)
+    if isinstance(earlier := flags["strategy"], Bridge):  # another Trainer's, which in Lightning brings its plugins
+        held = {"precision": earlier.core.precision, "checkpoint_io": earlier.checkpoint_io}
+        choices.values = held | choices.values | {"strategy": earlier.core}
     replaced = _replaced(choices.values, overrides)
     if "strategy" in overrides:
         choices.values["strategy"] = overrides["strategy"]

@@ -97,6 +97,14 @@ def test_another_trainers_strategy_serves_a_second_trainer():
     assert (first.world_size, second.world_size, second.strategy.core.wrapper_options) == (2, 3, {"static_graph": True})
 
 
+def test_another_trainers_strategy_brings_its_precision_and_checkpoint_plugin():
+    io = TorchCheckpointIO()
+    first = build("ddp", precision="64-true", plugins=io)
+    second = build(first.strategy)
+    assert (second.precision, second.strategy.checkpoint_io) == ("64-true", io)
+    assert build(first.strategy, precision="bf16-mixed").precision == "bf16-mixed"
+
+
 @pytest.mark.parametrize(
     ("make", "flags", "message"),
     [

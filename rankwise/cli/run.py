@@ -1,5 +1,6 @@
 """``rankwise run``. The subprocess launcher repeats this whole command, so every rank gets the same overrides."""
 
+import multiprocessing.process  # noqa: F401  # notes the folder for the other ranks, before the script leaves it
 import os
 import runpy
 import sys
@@ -8,7 +9,7 @@ from importlib.util import find_spec
 
 from rankwise.cli.arguments import given_flags
 from rankwise.errors import ConfigurationError
-from rankwise.lightning import register
+from rankwise.lightning.registration import register, was_used
 from rankwise.rank_zero import rank_zero_warn
 
 
@@ -29,8 +30,8 @@ def execute(arguments: Namespace) -> int:
     else:
         _check_script(script)
         runpy.run_path(os.path.abspath(script), run_name="__main__")
-    if flags and not {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-        rank_zero_warn("%s never imported Lightning, so %s had no effect.", script, ", ".join(flags))
+    if flags and not was_used():
+        rank_zero_warn("%s built no Lightning Trainer, so %s had no effect.", script, ", ".join(flags))
     return 0
 
 

@@ -19,6 +19,7 @@ _patches = Patches()
 _overrides: dict[str, Any] | None = None
 """None while nothing is registered."""
 _building = threading.local()
+_used = threading.Event()
 
 
 def register(**options: Any) -> None:
@@ -33,6 +34,7 @@ def register(**options: Any) -> None:
     with _lock:
         _patches.undo()
         _overrides = options
+        _used.clear()
         for namespace in NAMESPACES:
             namespace.replace_connector(_patches, partial(_build_connector, namespace))
 
@@ -43,6 +45,11 @@ def unregister() -> None:
     with _lock:
         _patches.undo()
         _overrides = None
+
+
+def was_used() -> bool:
+    """Whether this process has built a Trainer since the latest ``register``."""
+    return _used.is_set()
 
 
 @contextmanager
@@ -63,4 +70,5 @@ def _build_connector(namespace: Namespace, **flags: Any) -> Any:
     options, _building.options = getattr(_building, "options", None), None
     if options is None and _overrides is None:  # another thread's stock Trainer, while we build one of ours
         return namespace.stock_connector(**flags)
+    _used.set()
     return make_connector(namespace, flags, options or {}, _overrides or {})

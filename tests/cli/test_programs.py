@@ -24,7 +24,8 @@ def test_run_overrides_an_unedited_scripts_trainer():
         trainer.fit(Module(), loader(trainer.world_size))
         trainer.save_checkpoint(f"{trainer.strategy.core.plan.strategy}-{trainer.world_size}.ckpt")
     """)
-    run(*RANKWISE, "run", "--strategy", "fsdp", "--devices", "2", script.name, "--devices", "3")
+    done = run(*RANKWISE, "run", "--strategy", "fsdp", "--devices", "2", script.name, "--devices", "3")
+    assert "had no effect" not in done.stdout
     assert_state_after(torch.load("fsdp-2.ckpt"), 3)
 
 
@@ -47,7 +48,18 @@ def test_run_keeps_the_scripts_status_and_traceback():
 
 
 def test_run_says_when_its_flags_had_no_effect():
-    assert "devices had no effect" in run(*RANKWISE, "run", "--devices", "2", write_script("pass")).stdout
+    script = write_script("import sys; sys.modules['lightning.pytorch'] = sys  # as if it used only Fabric")
+    assert "devices had no effect" in run(*RANKWISE, "run", "--devices", "2", script).stdout
+
+
+def test_run_starts_the_other_ranks_where_it_started_though_the_script_has_left():
+    script = write_script("""
+        import os
+        os.chdir("..")
+        from rankwise.launchers.command import rerun
+        print(rerun()[1])
+    """)
+    assert Path(run(*RANKWISE, "run", script.name).stdout.splitlines()[-1]).samefile(".")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from rankwise import ConfigurationError
 from rankwise.lightning import register, unregister
 from rankwise.lightning.bridge import Bridge
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.registration import registered
+from rankwise.lightning.registration import registered, was_used
 from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, on_two_ranks, trained_by_stock
 from tests.processes import run_script
 
@@ -47,6 +47,14 @@ def test_register_is_reversible(package):
     unregister()
     assert not is_ours()
     assert (kept.strategy.plan.strategy, kept.strategy.plan.options.timeout) == ("fsdp", 3)
+
+
+def test_a_registration_knows_whether_a_trainer_has_used_it():
+    rankwise.Trainer(**QUIET)
+    register()
+    assert not was_used()
+    pl.Trainer(**QUIET)
+    assert was_used()
 
 
 def test_a_bad_option_is_refused_and_leaves_the_registration_as_it_was():

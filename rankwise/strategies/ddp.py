@@ -64,7 +64,7 @@ class DDP(Strategy):
         self.state = TrainingState(module, self.optimizers)
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        self._outside_reducer = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+        self._outside_reducer: list[Tensor] = [each for each in module.parameters() if not each.requires_grad]
         if not (self.workload.training and any(parameter.requires_grad for parameter in module.parameters())):
             return super().wrap(module)
         own = set(module.parameters())

@@ -46,8 +46,9 @@ def _watching(kind: Any) -> Any:
     def items(parameters: Any) -> Any:
         if not torch.compiler.is_compiling() and _caller_is_user():
             for parameter in parameters.values():
-                if parameter is not None and not hasattr(type(parameter), "unwatched_class"):
-                    parameter.__class__ = _watched(type(parameter))
+                own_class: Any = type(parameter)
+                if parameter is not None and not hasattr(own_class, "unwatched_class"):
+                    parameter.__class__ = _watched(own_class)
         return kind.items(parameters)
 
     return type(kind.__name__, (kind,), {"items": items, "__slots__": ()})

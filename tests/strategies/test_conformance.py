@@ -27,7 +27,9 @@ def test_gives_the_result_of_one_process(name, devices):
     report = check_strategy(name, devices=devices, accelerator="cpu", timeout=120)
 
     assert len(report.results) == 15
-    if name.endswith("find_unused_parameters_true"):
+    if name.endswith("_false") or name in ("ddp", "ddp_fork"):
+        assert {result.check for result in report.results if result.status == "refused"} == {"unused parameters"}
+    else:
         assert {result.status for result in report.results} == {"passed"}
 
 

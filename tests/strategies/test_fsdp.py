@@ -323,3 +323,17 @@ def adafactor(model):
 def test_adafactor_which_cannot_update_a_slice_is_refused():
     with pytest.raises(ConfigurationError, match="Adafactor needs them whole"):
         on_ranks("fsdp", train, Net, adafactor)
+
+
+def edit_data(strategy):
+    model, _ = strategy.setup(lambda: nn.Linear(3, 5))
+    before = model.state_dict()["weight"]
+    model.weight.data -= 1
+    with pytest.raises(ConfigurationError, match=r"weight\.data = \.\.\. would have no effect"):
+        model.weight.data = model.weight.data * 2
+    return before, model.state_dict()["weight"]
+
+
+def test_assigning_to_data_is_refused_and_editing_it_in_place_counts():
+    before, after = rankwise.connect(strategy="fsdp", accelerator="cpu", devices=2, launcher="spawn").launch(edit_data)
+    assert torch.equal(after, before - 1)

@@ -24,6 +24,7 @@ from rankwise.strategies import partial_gradients, replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers, parameters_of
 from rankwise.strategies.fsdp import meta, policies
+from rankwise.strategies.fsdp.assignment import data_assignment_refused
 from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.second_order import SecondOrder
 from rankwise.strategies.fsdp.state import ShardedState, local
@@ -149,6 +150,7 @@ class FSDP(Strategy):
         ranks_may_differ = self.find_unused_parameters and self.world_size > 1
         self._unused = UnusedParameters(model.passes.groups if ranks_may_differ else [])
         self._second_order = SecondOrder(model.passes.groups)
+        self._guards = ExitStack()
         try:
             self.optimizers = make_optimizers()
             partial_gradients.refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
@@ -160,6 +162,7 @@ class FSDP(Strategy):
         self.state = ShardedState(module, self.optimizers, model.passes.reshard)
         for optimizer in self.optimizers:
             model.adopt(optimizer, self.state)
+        self._guards.enter_context(data_assignment_refused(module))
 
     def _units(self, module: nn.Module) -> list[nn.Module]:
         if self.auto_wrap_policy is None:
@@ -201,12 +204,13 @@ class FSDP(Strategy):
         return options
 
     def release(self, *, failed: bool) -> None:
+        self._guards.close()
         if not failed or self.world_size == 1:
             # With sharded checkpoints the moments stay sharded: whole, they may not fit one rank.
             gather_moments = self.plan.options.checkpoint_format != "sharded"
             self._model.restore(self.optimizers, gather_moments=gather_moments)
             self.state = (TrainingState if gather_moments else ShardedState)(self.module, self.optimizers)
-        del self._model, self._unused, self._second_order, self._replicated
+        del self._guards, self._model, self._unused, self._second_order, self._replicated
 
     # The step.
 

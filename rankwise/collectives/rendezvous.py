@@ -101,7 +101,7 @@ def fresh_store(seat: Seat, purpose: str, timeout: float) -> dist.Store:
 
 
 def has_store(layout: Layout) -> bool:
-    return _key(layout) in _stores
+    return layout.port is not None and _key(layout) in _stores
 
 
 def _key(layout: Layout) -> object:

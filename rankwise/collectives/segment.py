@@ -49,7 +49,7 @@ class Segment:
         self.payload = memoryview(memory)[_semaphores_bytes(self.size) :]
         self.spins = self.size <= usable_cores()
         self._pids = pids
-        self._timeout = timeout
+        self.timeout = timeout
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
         def semaphore(round_: int, owner: int) -> int:
@@ -101,8 +101,8 @@ class Segment:
             # Not at once: a peer may have left after its last collective, which a slower one is still passing on.
             if looks_with_a_peer_gone * _LOOK_AROUND_SECONDS > _GRACE_SECONDS:
                 raise RankFailedError(f"rank {gone[0]} ended while rank {self.rank} was waiting for it.", gone[0])
-            if time.monotonic() - start > self._timeout:
-                raise RankFailedError(f"rank {self.rank} waited {self._timeout:g} s for the others in a collective.")
+            if time.monotonic() - start > self.timeout:
+                raise RankFailedError(f"rank {self.rank} waited {self.timeout:g} s for the others in a collective.")
 
 
 def _round_count(size: int) -> int:

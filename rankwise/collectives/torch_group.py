@@ -27,11 +27,19 @@ class TorchCollective(Collective):
         self.group = group
         self.cpu_group = cpu_group or group
         self.shared: SharedMemory | None = None
+        self.timeout: float | None = None
         self._default_group = dist.group.WORLD
 
     @property
     def is_open(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._default_group
+
+    def change_timeout(self, seconds: float) -> None:
+        """For a later launch, whose groups were made for the first."""
+        for group in (self.group, self.cpu_group):
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        if self.shared is not None:
+            self.shared.segment.timeout = seconds
 
     def _group_for(self, tensor: Tensor) -> Any:
         if not self.is_open:
@@ -95,7 +103,9 @@ def join_world(
     if _world is None or not _world.is_open:
         # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
         _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
-    _world.device = device
+    elif _world.timeout != timeout:
+        _world.change_timeout(timeout)
+    _world.device, _world.timeout = device, timeout
     if not shared_memory:
         _world.shared = None
     elif _world.shared is None and topology.num_nodes == 1 and topology.world_size > 1:

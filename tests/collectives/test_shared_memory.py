@@ -107,3 +107,16 @@ def wait_for_a_dead_peer(strategy):
 
 def test_a_dead_peer_is_noticed():
     assert launch(wait_for_a_dead_peer) == "rank 1 ended while rank 0 was waiting for it."
+
+
+def timeouts_of_a_second_launch(strategy):
+    def timeouts(inner):
+        groups = (inner.collective.group, inner.collective.cpu_group)
+        limits = [group._get_backend(inner.device).options._timeout.total_seconds() for group in groups]
+        return [*limits, inner.collective.shared.segment.timeout]
+
+    return rankwise.connect(strategy="ddp", accelerator="cpu", devices=2, timeout=7200).launch(timeouts)
+
+
+def test_a_later_launch_on_the_same_ranks_gets_its_own_timeout():
+    assert launch(timeouts_of_a_second_launch) == [7200] * 3

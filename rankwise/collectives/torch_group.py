@@ -16,6 +16,8 @@ from rankwise.collectives.rendezvous import Seat, fresh_store, stays_on_loopback
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
+# Seconds. A transport that timed out first would end the job without saying who was missing.
+_AFTER_THE_WATCHDOG = 30
 _world: TorchCollective | None = None
 
 
@@ -84,7 +86,8 @@ def join_world(
     """The collective of all ranks. Creates torch's default group, or adopts one that exists already."""
     global _world  # noqa: PLW0603 - mirrors torch's own process-wide default group
     topology = seat.layout.topology
-    wait = timedelta(seconds=timeout)
+    limit = timeout + _AFTER_THE_WATCHDOG
+    wait = timedelta(seconds=limit)
     if dist.is_initialized():
         _check_adoptable(seat, device, backend)
     else:
@@ -103,13 +106,13 @@ def join_world(
     if _world is None or not _world.is_open:
         # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
         _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
-    elif _world.timeout != timeout:
-        _world.change_timeout(timeout)
-    _world.device, _world.timeout = device, timeout
+    elif _world.timeout != limit:
+        _world.change_timeout(limit)
+    _world.device, _world.timeout = device, limit
     if not shared_memory:
         _world.shared = None
     elif _world.shared is None and topology.num_nodes == 1 and topology.world_size > 1:
-        _world.shared = SharedMemory.open(_world, timeout, _world.mismatched)
+        _world.shared = SharedMemory.open(_world, limit, _world.mismatched)
     _world.compares_tags = _world.shared is not None
     return _world
 

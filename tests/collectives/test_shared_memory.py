@@ -119,4 +119,4 @@ def timeouts_of_a_second_launch(strategy):
 
 
 def test_a_later_launch_on_the_same_ranks_gets_its_own_timeout():
-    assert launch(timeouts_of_a_second_launch) == [7200] * 3
+    assert launch(timeouts_of_a_second_launch) == [7230] * 3  # the watchdog gets 30 s to speak first

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.building import is_whole
@@ -51,6 +52,9 @@ def _watching(kind: Any) -> Any:
                     parameter.__class__ = _watched(own_class)
         return kind.items(parameters)
 
+    # Compiled by itself, dynamo turns `kind.items(parameters)` into a call of this very function.
+    for function in (items, _caller_is_user):
+        skip_code(function.__code__)
     return type(kind.__name__, (kind,), {"items": items, "__slots__": ()})
 
 

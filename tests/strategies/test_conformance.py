@@ -21,12 +21,23 @@ def distinct_names():
     return list(names.values())
 
 
+def checks_for(name):
+    """All of them, except where a name changes one thing about another that runs all."""
+    if name == "deepspeed" or name.startswith(("ddp_fork", "ddp_find_unused")):
+        return ["same weights", "unused parameters"]
+    if name.startswith("deepspeed") and name.endswith("offload"):
+        return ["clipping by norm", "unused parameters", "checkpoint round trip"]
+    return None
+
+
 @pytest.mark.parametrize("devices", [2, 3])
 @pytest.mark.parametrize("name", distinct_names())
 def test_gives_the_result_of_one_process(name, devices):
-    report = check_strategy(name, devices=devices, accelerator="cpu", timeout=120)
+    only = checks_for(name)
 
-    assert len(report.results) == 15
+    report = check_strategy(name, devices=devices, accelerator="cpu", only=only, timeout=120)
+
+    assert len(report.results) == (2 * len(only) if only else 15)
     if name.endswith("_false") or name in ("ddp", "ddp_fork"):
         assert {result.check for result in report.results if result.status == "refused"} == {"unused parameters"}
     else:

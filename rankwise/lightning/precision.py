@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.lightning.internals.namespace import Namespace
@@ -24,6 +24,8 @@ class PrecisionBridge:
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         self._core = core
         self._namespace = namespace
+        self.with_whole_gradients: list[Tensor] | None = None
+        """The parameters, while a hook is shown whole gradients in place of the engine's parts."""
 
     @property
     def precision(self) -> str:
@@ -52,8 +54,27 @@ class PrecisionBridge:
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
     ) -> None:
         if clip_val > 0:
-            kind = "value" if gradient_clip_algorithm == "value" else "norm"
-            self._core.clip(unwrap_optimizer(self._namespace, optimizer), **{kind: clip_val})
+            clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
+            clip(optimizer, clip_val)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if self.with_whole_gradients is None:
+            self._core.clip(unwrap_optimizer(self._namespace, optimizer), norm=clip_val)
+        else:
+            nn.utils.clip_grad_norm_(self.with_whole_gradients, clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        if self.with_whole_gradients is None:
+            self._core.clip(unwrap_optimizer(self._namespace, optimizer), value=clip_val)
+        else:
+            nn.utils.clip_grad_value_(self.with_whole_gradients, clip_val)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self._core.finish_gradients(unwrap_optimizer(self._namespace, optimizer))
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        self._core.precision.convert_module(module)
+        return module
 
     def state_dict(self) -> dict[str, Any]:
         return {}  # Lightning would file it under this class's name

@@ -130,6 +130,25 @@ def test_gradients_are_whole_in_the_hook_where_only_they_are_partitioned(strateg
     assert_same_weights(model, trained_by_stock(ReadsGradients(), max_epochs=1, gradient_clip_val=0.5))
 
 
+class ClipsByItself(Model):
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.2)
+        self.clip_gradients(optimizer, 0.1, "norm")
+
+
+class ClipsInTheHook(Model):
+    def on_before_optimizer_step(self, optimizer):
+        self.clip_gradients(optimizer, 0.1, "norm")
+
+
+@pytest.mark.parametrize("make", [ClipsByItself, ClipsInTheHook])
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "ddp_sharded", "fsdp"])
+def test_clipping_in_the_modules_own_hooks_uses_the_whole_norm(strategy, make):
+    model = make()
+    two_ranks(strategy, max_epochs=1).fit(model, loader(2))
+    assert_same_weights(model, trained_by_stock(make(), max_epochs=1))
+
+
 # After its extra BatchNorm epoch Lightning steps once more on stale gradients, which DeepSpeed does not keep.
 @pytest.mark.parametrize(("strategy", "norm"), [("ddp", True), ("deepspeed_stage_3", False), ("fsdp", True)])
 def test_stochastic_weight_averaging(strategy, norm):

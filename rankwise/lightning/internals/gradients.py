@@ -1,4 +1,4 @@
-"""Whole gradients in ``on_before_optimizer_step``, where the engine holds only a part on each rank."""
+"""Whole gradients in the hooks before a step, where the engine holds only a part on each rank."""
 
 from __future__ import annotations
 
@@ -9,29 +9,26 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import TrainingState
-
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
-_HOOK = "on_before_optimizer_step"
 
-
-def exposed(bridge: Bridge, optimizer: Optimizer) -> AbstractContextManager[None]:
+def exposed(bridge: Bridge, optimizer: Optimizer, hook: str) -> AbstractContextManager[None]:
     """Inside, each ``parameter.grad`` is what one process would see, and changes to it reach the step."""
-    if bridge.core.needs.partitions_state and _has_reader(bridge):
-        return _whole_gradients(bridge.core.state, optimizer)
+    if bridge.core.needs.partitions_state and _has_reader(bridge, hook):
+        return _whole_gradients(bridge, optimizer)
     return nullcontext()
 
 
-def _has_reader(bridge: Bridge) -> bool:
+def _has_reader(bridge: Bridge, hook: str) -> bool:
     is_overridden = bridge.namespace.module("utilities.model_helpers").is_overridden
     module = bridge.lightning_module
-    return any(is_overridden(_HOOK, owner) for owner in (module, *module.trainer.callbacks))
+    return any(hasattr(owner, hook) and is_overridden(hook, owner) for owner in (module, *module.trainer.callbacks))
 
 
 @contextmanager
-def _whole_gradients(state: TrainingState, optimizer: Optimizer) -> Iterator[None]:
+def _whole_gradients(bridge: Bridge, optimizer: Optimizer) -> Iterator[None]:
+    state = bridge.core.state
     parameters = [parameter for group in state.groups(optimizer) for parameter in group["params"]]
     replaced = []
     for parameter in parameters:
@@ -39,7 +36,11 @@ def _whole_gradients(state: TrainingState, optimizer: Optimizer) -> Iterator[Non
         if whole is not None and whole is not parameter.grad:
             replaced.append((parameter, parameter.grad, whole))
             parameter.grad = whole.to(parameter.device, parameter.dtype)
-    yield
+    bridge.precision_plugin.with_whole_gradients = parameters
+    try:
+        yield
+    finally:
+        bridge.precision_plugin.with_whole_gradients = None
     for parameter, own, whole in replaced:
         edited, parameter.grad = parameter.grad, own
         state.write_gradient(parameter, torch.zeros_like(whole) if edited is None else edited)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -102,13 +103,16 @@ def call_hooks(bridge: Bridge, name: str, *args: Any) -> None:
 
 def before_step(bridge: Bridge, optimizer: Optimizer) -> None:
     module = bridge.lightning_module
-    with gradients.exposed(bridge, optimizer):
+    with gradients.exposed(bridge, optimizer, "on_before_optimizer_step"):
         call_hooks(bridge, "on_before_optimizer_step", optimizer)
-    if module.automatic_optimization:
-        trainer = module.trainer
+    if not module.automatic_optimization:
+        return
+    trainer, hook = module.trainer, "configure_gradient_clipping"
+    # Where the weights are sharded too, whole gradients may not fit, and torch's own clipping copes without them.
+    with nullcontext() if bridge.core.needs.forward_communicates else gradients.exposed(bridge, optimizer, hook):
         bridge.namespace.module("trainer.call")._call_lightning_module_hook(
             trainer,
-            "configure_gradient_clipping",
+            hook,
             optimizer,
             gradient_clip_val=trainer.gradient_clip_val,
             gradient_clip_algorithm=trainer.gradient_clip_algorithm,

@@ -90,6 +90,11 @@ def supervised(seat: Seat, options: Options) -> Iterator[None]:
         if own.kind != "echo" or cause.details == own.details:
             raise
         raise cause.error() from None
+    else:
+        # A stopped rank is woken so that it can end, and a short job may then run to its end within the grace period.
+        if watchdog.lost and watchdog.lost.kind == "stuck":
+            watchdog.told = True
+            raise watchdog.lost.error()
     finally:
         watchdog.working = False
         watchdog.ring()

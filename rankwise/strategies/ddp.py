@@ -110,6 +110,8 @@ class DDP(Strategy):
             reducer._check_reducer_finalized()
         except RuntimeError as error:
             raise self._unused_parameters_error(loss) from error
+        # DDP regroups its buckets once. Left to the next forward, the old and new would sit beside Adam's state.
+        reducer._rebuild_buckets()
         # DDP ignores for good what was frozen when it was built, and what only an optimizer holds.
         replicas.average_gradients(self.collective, self._outside_reducer)
 

@@ -147,6 +147,19 @@ class Engine(Member):
         with operation("model set-up"):
             self.prepare(module, lambda: self._checked(make_optimizers()))
         self.attached = True
+        if self.world_size > 1 and workload.user_calls_backward:
+            self._watch_for_direct_backward()
+
+    def _watch_for_direct_backward(self) -> None:
+        """What a ``loss.backward()`` adds after our last backward has yet to be averaged."""
+
+        def note_gradient(_: Tensor) -> None:
+            self._synced = False
+
+        for optimizer in self.optimizers:
+            for parameter in parameters_of(optimizer):
+                if parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter):
+                    self._on_detach.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
 
     def detach(self, *, failed: bool = False) -> None:
         """Give the model back to the user."""

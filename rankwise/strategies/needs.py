@@ -59,3 +59,8 @@ class Workload:
     batch_size: Callable[[], int | None] = _unknown
     """One rank's batch size. A function, because asking may build the loader."""
     total_steps: Callable[[], int | None] = _unknown
+
+    @property
+    def user_calls_backward(self) -> bool:
+        """In a plain loop, or under manual optimization."""
+        return self.training and (self.manual or self.accumulation is None)

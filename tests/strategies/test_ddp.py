@@ -47,6 +47,21 @@ def test_ddps_own_options_stay_exact(options):
     assert not check_strategy(DDP(**options), accelerator="cpu", only=["same weights", "accumulation"]).failures
 
 
+def partly_direct_backward(strategy):
+    model, optimizers = strategy.setup(network, lambda model: [sgd(model[0]), sgd(model[2])])
+    for step, batch in enumerate(batches(strategy)):
+        if step % 2 == 0:
+            strategy.backward(model(batch).square().mean())
+        model(batch).sin().mean().backward()
+        for optimizer in optimizers:
+            strategy.step(optimizer)
+    return strategy.gather_objects(model.state_dict())
+
+
+def test_a_direct_backward_beside_ours_is_averaged_too():
+    torch.testing.assert_close(launch(partly_direct_backward), alone(partly_direct_backward) * 2)
+
+
 def recording_hook(dtypes, bucket):
     dtypes.append(bucket.buffer().dtype)
     return allreduce_hook(None, bucket)

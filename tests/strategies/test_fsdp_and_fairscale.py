@@ -103,6 +103,9 @@ def irregular_loop(strategy):
     strategy.step(optimizer)
     model(*batch(strategy, 4)).backward()  # round the strategy
     strategy.step(optimizer)
+    strategy.backward(model(*batch(strategy, 8)))
+    model(*batch(strategy, 9)).backward()  # round it, onto gradients that were averaged already
+    strategy.step(optimizer)
     loss = model(*batch(strategy, 5))
     strategy.backward(loss)
     model(*batch(strategy, 6))  # a forward pass with no backward
@@ -171,6 +174,21 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
     for weights, scale in on_ranks(engine, overflowing_loop, precision=precision):
         assert scale == 32
         assert_same(weights, reference.state_dict(), 1e-3)  # also checks that the weights are float32
+
+
+def skipping_loop(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    for step in range(4):
+        if step % 2:
+            strategy.backward(model(*batch(strategy, step)))
+        strategy.step(optimizer, clip_norm=0.5)
+    return model.state_dict()
+
+
+def test_a_step_without_gradients_is_skipped_under_loss_scaling(engine):
+    precision = Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0})
+    for weights in on_ranks(engine, skipping_loop, precision=precision):
+        assert_same(weights, skipping_loop(OneProcess()), 1e-3)
 
 
 def test_true_float64_weights(engine):

@@ -56,6 +56,7 @@ class FairScale(Strategy):
                     "Drop sparse=True, or use strategy='ddp'."
                 )
         self._partition = Partition(self.collective, self.optimizers)
+        self._unscaled: set[Optimizer] = set()
         self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
@@ -85,8 +86,14 @@ class FairScale(Strategy):
         self._partition.reduce()
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None:
-            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [_gradients_of(optimizer)])
+        if self.scaler is None:
+            return
+        gradients = _gradients_of(optimizer)
+        anywhere = torch.tensor(len(gradients), device="cpu")
+        self.collective.reduce_(anywhere, "max")
+        if anywhere:  # a skipped batch has none, and no step
+            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [gradients])
+            self._unscaled.add(optimizer)
 
     def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
         # Not OSS.clip_grad_norm: it keeps for good the list of parameters that had a gradient when it first ran.
@@ -100,7 +107,9 @@ class FairScale(Strategy):
             loss = optimizer.step(closure=closure, **kwargs)
         else:
             loss = closure()
-            self.scaler.step(optimizer, **kwargs)  # on a rank that owns no gradient too, or its scale would fall behind
+            if optimizer in self._unscaled:  # on a rank that owns no gradient too, or its scale would fall behind
+                self._unscaled.remove(optimizer)
+                self.scaler.step(optimizer, **kwargs)
         self._partition.share_weights(optimizer)
         return loss
 

@@ -260,7 +260,7 @@ class FSDP(Strategy):
         return [each for each in slices if each.numel()], [each for each in whole if each.numel()]
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None:
+        if self.scaler is not None and any(parameter.grad is not None for parameter in parameters_of(optimizer)):
             partial_gradients.unscale_together(
                 self.collective, self.scaler, optimizer, self._local_gradients(optimizer)
             )

@@ -2,7 +2,9 @@
 
 import re
 import sys
+import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from rankwise import ConfigurationError, builtin
 from rankwise.connector import Flags, Machine, resolve
@@ -14,8 +16,11 @@ BLOCK = re.compile(r"(?<=<!-- make docs -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
 def supports(strategy: str, accelerator: str, precision: str) -> bool:
+    # The table is the same on every machine, whatever its folders and its CPU's instructions.
+    choice = STRATEGIES.create(strategy, nvme_path=tempfile.gettempdir()) if strategy.endswith("_nvme") else strategy
     try:
-        resolve(Flags(strategy=strategy, accelerator=accelerator, precision=precision), {}, EVERYTHING)
+        with patch("rankwise.strategies.deepspeed.checks.cpu_has_fp16", return_value=False):
+            resolve(Flags(strategy=choice, accelerator=accelerator, precision=precision), {}, EVERYTHING)
     except ConfigurationError:
         return False
     return True

@@ -44,6 +44,12 @@ def memory(args: argparse.Namespace, targets: Targets) -> str:
     return table("peak MiB a rank", samples)
 
 
+def pause(args: argparse.Namespace, targets: Targets) -> str:
+    samples = running.save_pauses(args.rounds)
+    targets.add("pause for a sharded save", samples["pause"], "rankwise, sharded", ["Lightning"], 0.3)
+    return table("seconds", samples)
+
+
 def gpu(args: argparse.Namespace, targets: Targets) -> str:
     import torch
 
@@ -54,7 +60,7 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
     return table("ms a step", samples)
 
 
-PARTS = {part.__name__: part for part in (steps, engines, launch, memory, gpu)}
+PARTS = {part.__name__: part for part in (steps, engines, launch, pause, memory, gpu)}
 
 
 def main() -> None:

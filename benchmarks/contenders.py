@@ -168,6 +168,7 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
         "no communication": limit,
         **LIGHTNING,
         "rankwise Trainer, fused_optimizer=False": partial(trainer, make=rankwise.Trainer, fused_optimizer=False),
+        "rankwise Trainer, shared_memory=False": partial(trainer, make=rankwise.Trainer, shared_memory=False),
         "hand-written DDP": hand_ddp,
         "Fabric": fabric,
         "Accelerate": accelerate,

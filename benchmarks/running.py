@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.script import SMALL_BUFFERS
+
 Samples = dict[str, dict[str, list[float]]]
 """Each round's figure, by column and then by row."""
 
@@ -52,9 +54,9 @@ def step_times(group: str, workloads: list[str], rounds: int, ranks: int = 2) ->
     return samples
 
 
-def _script(library: str, strategy: str, layers: int) -> dict[str, float]:
+def _script(library: str, layers: int, variables: dict[str, str], **flags: Any) -> dict[str, float]:
     start = time.time()
-    result = _run("benchmarks.script", [library.lower(), strategy, str(layers), "OUT"], [{}])
+    result = _run("benchmarks.script", [library.lower(), str(layers), json.dumps(flags), "OUT"], [variables])
     return {"first_step": result["first_step"] - start, "whole": time.time() - start, "peak": result["peak_mib"]}
 
 
@@ -64,16 +66,28 @@ def launch_times(rounds: int) -> Samples:
     for round_ in range(rounds):
         for case, (strategy, figure) in cases.items():
             for library in sorted(samples[case], reverse=round_ % 2 == 1):
-                samples[case][library].append(_script(library, strategy, 1)[figure])
+                samples[case][library].append(
+                    _script(library, 1, {}, strategy=strategy, devices=2, max_epochs=1)[figure]
+                )
     return samples
 
 
 def peak_memory() -> Samples:
-    strategies = ("ddp", "ddp_sharded", "deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp")
-    runs = [("Lightning", "ddp"), *(("rankwise", strategy) for strategy in strategies)]
+    zero = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", SMALL_BUFFERS)
+    runs = [("Lightning", "ddp"), *(("rankwise", strategy) for strategy in ("ddp", "ddp_sharded", *zero, "fsdp"))]
+    # By default glibc keeps freed tensors in its heap, where they still count as the process's memory.
+    give_back = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    columns = {"10.5 M": (10, give_back), "105 M": (100, give_back), "105 M, glibc's default": (100, {})}
+    flags = {"devices": 4, "max_steps": 3, "barebones": True}
     return {
-        f"{layers * 1024 * 1025 / 1e6:.0f} M parameters": {
-            f"{library} {strategy}": [_script(library, strategy, layers)["peak"]] for library, strategy in runs
+        column: {
+            f"{library} {strategy}": [_script(library, layers, variables, strategy=strategy, **flags)["peak"]]
+            for library, strategy in runs
         }
-        for layers in (10, 100)
+        for column, (layers, variables) in columns.items()
     }
+
+
+def save_pauses(rounds: int) -> Samples:
+    samples: Samples = _run("benchmarks.pause", [str(rounds), "OUT"], [{}])
+    return samples

@@ -1,4 +1,4 @@
-"""A whole training script, for launch time and memory: ``script.py LIBRARY STRATEGY LAYERS OUT``.
+"""A whole training script, for launch time and memory: ``script.py LIBRARY LAYERS FLAGS_AS_JSON OUT``.
 
 It imports only the library under test.
 """
@@ -8,10 +8,13 @@ import resource
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import lightning
 import torch
 from torch.utils.data import DataLoader
+
+SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
 
 
 class Task(lightning.LightningModule):
@@ -41,13 +44,24 @@ class Task(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def main(library: str, strategy: str, layers: str, out: str) -> None:
+def small_buffers() -> Any:
+    """ZeRO-3's default buffers are sized for billions of parameters, and would hold these models whole."""
+    from rankwise.strategies import DeepSpeed
+
+    names = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters", "sub_group_size")
+    zero = {"stage": 3, "stage3_max_reuse_distance": 0, **dict.fromkeys(names, 2_000_000)}
+    return DeepSpeed(config={"zero_optimization": zero})
+
+
+def main(library: str, layers: str, flags: str, out: str) -> None:
     if library == "rankwise":
         from rankwise import Trainer
     else:
         from lightning import Trainer
-    trainer = Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, barebones=True)
-    task, loader = Task(int(layers), out), DataLoader(torch.randn(128, 1024), 16)
+    options = json.loads(flags)
+    strategy = options.pop("strategy")
+    trainer = Trainer(strategy=small_buffers() if strategy == SMALL_BUFFERS else strategy, accelerator="cpu", **options)
+    task, loader = Task(int(layers), out), DataLoader(torch.randn(256, 1024), 16)
     if strategy == "ddp_spawn":
         task.configure_model()  # stock Lightning brings back only the weights that the caller has
     trainer.fit(task, loader)

@@ -193,3 +193,15 @@ def test_values_on_an_accelerator_reduce_like_those_on_the_cpu():
     results = rankwise.connect(strategy="ddp_spawn", accelerator="cpu", devices=3).launch(reduce_both_ways)
 
     assert results == [pytest.approx(expected)] * 2
+
+
+class LogsWithAGroup(Logging):
+    def test_step(self, row):
+        self.mean.update(row)
+        self.log("metric", self.mean, sync_dist=True, sync_dist_group=torch.distributed.group.WORLD)
+        self.log("tensor", row, sync_dist=True, sync_dist_group=torch.distributed.group.WORLD)
+
+
+def test_values_logged_with_a_group_of_the_users_are_reduced():
+    trainer = rankwise.Trainer(strategy="ddp_spawn", accelerator="cpu", devices=2, logger=False, timeout=60)
+    assert trainer.test(LogsWithAGroup(), DataLoader(torch.arange(6.0))) == [{"metric": 2.5, "tensor": 2.5}]

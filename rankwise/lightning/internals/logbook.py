@@ -64,7 +64,7 @@ class Logbook:
         key = f"{fx}.{name}"
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
             key += f".{results.dataloader_idx}"
-        ours = options["sync_dist_group"] is None
+        ours = options["sync_dist_group"] is None or not is_tensor  # a torchmetric has a group of its own
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
             # A step that fetches for itself has no results.batch the first time.

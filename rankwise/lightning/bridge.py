@@ -166,7 +166,7 @@ class Bridge(RankBridge):
         module = self._lightning_module
         optimization.call_hooks(self, "on_before_backward", closure_loss)
         self.core.backpropagate(closure_loss, lambda loss: module.backward(loss, *args, **kwargs))
-        optimization.call_hooks(self, "on_after_backward")
+        optimization.after_backward(self)
         return closure_loss.detach()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:

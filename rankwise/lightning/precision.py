@@ -24,8 +24,8 @@ class PrecisionBridge:
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         self._core = core
         self._namespace = namespace
-        self.with_whole_gradients: list[Tensor] | None = None
-        """The parameters, while a hook is shown whole gradients in place of the engine's parts."""
+        self.with_whole_gradients: dict[Optimizer, list[Tensor]] = {}
+        """Each optimizer's parameters, while a hook is shown whole gradients in place of the engine's parts."""
 
     @property
     def precision(self) -> str:
@@ -58,16 +58,18 @@ class PrecisionBridge:
             clip(optimizer, clip_val)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        if self.with_whole_gradients is None:
-            self._core.clip(unwrap_optimizer(self._namespace, optimizer), norm=clip_val)
+        optimizer = unwrap_optimizer(self._namespace, optimizer)
+        if optimizer in self.with_whole_gradients:
+            nn.utils.clip_grad_norm_(self.with_whole_gradients[optimizer], clip_val)
         else:
-            nn.utils.clip_grad_norm_(self.with_whole_gradients, clip_val)
+            self._core.clip(optimizer, norm=clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        if self.with_whole_gradients is None:
-            self._core.clip(unwrap_optimizer(self._namespace, optimizer), value=clip_val)
+        optimizer = unwrap_optimizer(self._namespace, optimizer)
+        if optimizer in self.with_whole_gradients:
+            nn.utils.clip_grad_value_(self.with_whole_gradients[optimizer], clip_val)
         else:
-            nn.utils.clip_grad_value_(self.with_whole_gradients, clip_val)
+            self._core.clip(optimizer, value=clip_val)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         self._core.finish_gradients(unwrap_optimizer(self._namespace, optimizer))

@@ -149,6 +149,19 @@ def test_clipping_in_the_modules_own_hooks_uses_the_whole_norm(strategy, make):
     assert_same_weights(model, trained_by_stock(make(), max_epochs=1))
 
 
+class ClipsAfterBackward(Model):
+    def on_after_backward(self):
+        if self.trainer.fit_loop.epoch_loop.batch_idx % 2:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2", "ddp_sharded"])
+def test_gradients_are_whole_after_the_last_backward_of_a_step(strategy):
+    model, flags = ClipsAfterBackward(), {"max_epochs": 1, "accumulate_grad_batches": 2}
+    two_ranks(strategy, **flags).fit(model, loader(2))
+    assert_same_weights(model, trained_by_stock(ClipsAfterBackward(), **flags))
+
+
 # After its extra BatchNorm epoch Lightning steps once more on stale gradients, which DeepSpeed does not keep.
 @pytest.mark.parametrize(("strategy", "norm"), [("ddp", True), ("deepspeed_stage_3", False), ("fsdp", True)])
 def test_stochastic_weight_averaging(strategy, norm):

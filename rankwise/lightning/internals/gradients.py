@@ -1,9 +1,10 @@
-"""Whole gradients in the hooks before a step, where the engine holds only a part on each rank."""
+"""Whole gradients in the hooks between backward and the step, where the engine holds only a part on each rank."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,10 +14,10 @@ if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
 
 
-def exposed(bridge: Bridge, optimizer: Optimizer, hook: str) -> AbstractContextManager[None]:
+def exposed(bridge: Bridge, optimizers: Sequence[Optimizer], hook: str) -> AbstractContextManager[None]:
     """Inside, each ``parameter.grad`` is what one process would see, and changes to it reach the step."""
     if bridge.core.needs.partitions_state and _has_reader(bridge, hook):
-        return _whole_gradients(bridge, optimizer)
+        return _whole_gradients(bridge, optimizers)
     return nullcontext()
 
 
@@ -27,20 +28,20 @@ def _has_reader(bridge: Bridge, hook: str) -> bool:
 
 
 @contextmanager
-def _whole_gradients(bridge: Bridge, optimizer: Optimizer) -> Iterator[None]:
+def _whole_gradients(bridge: Bridge, optimizers: Sequence[Optimizer]) -> Iterator[None]:
     state = bridge.core.state
-    parameters = [parameter for group in state.groups(optimizer) for parameter in group["params"]]
+    held = {each: [parameter for group in state.groups(each) for parameter in group["params"]] for each in optimizers}
     replaced = []
-    for parameter in parameters:
+    for parameter in dict.fromkeys(chain(*held.values())):
         whole = state.read_gradient(parameter) if parameter.requires_grad else None
         if whole is not None and whole is not parameter.grad:
             replaced.append((parameter, parameter.grad, whole))
             parameter.grad = whole.to(parameter.device, parameter.dtype)
-    bridge.precision_plugin.with_whole_gradients = parameters
+    bridge.precision_plugin.with_whole_gradients = held
     try:
         yield
     finally:
-        bridge.precision_plugin.with_whole_gradients = None
+        bridge.precision_plugin.with_whole_gradients = {}
     for parameter, own, whole in replaced:
         edited, parameter.grad = parameter.grad, own
         state.write_gradient(parameter, torch.zeros_like(whole) if edited is None else edited)

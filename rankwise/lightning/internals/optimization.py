@@ -101,15 +101,23 @@ def call_hooks(bridge: Bridge, name: str, *args: Any) -> None:
     call._call_lightning_module_hook(trainer, name, *args)
 
 
+def after_backward(bridge: Bridge) -> None:
+    core, hook = bridge.core, "on_after_backward"
+    # While accumulating, each rank has its own whole gradient. Where the weights are sharded too, it may not fit.
+    is_partial = core.syncing and not core.needs.forward_communicates
+    with gradients.exposed(bridge, core.optimizers, hook) if is_partial else nullcontext():
+        call_hooks(bridge, hook)
+
+
 def before_step(bridge: Bridge, optimizer: Optimizer) -> None:
     module = bridge.lightning_module
-    with gradients.exposed(bridge, optimizer, "on_before_optimizer_step"):
+    with gradients.exposed(bridge, [optimizer], "on_before_optimizer_step"):
         call_hooks(bridge, "on_before_optimizer_step", optimizer)
     if not module.automatic_optimization:
         return
     trainer, hook = module.trainer, "configure_gradient_clipping"
     # Where the weights are sharded too, whole gradients may not fit, and torch's own clipping copes without them.
-    with nullcontext() if bridge.core.needs.forward_communicates else gradients.exposed(bridge, optimizer, hook):
+    with nullcontext() if bridge.core.needs.forward_communicates else gradients.exposed(bridge, [optimizer], hook):
         bridge.namespace.module("trainer.call")._call_lightning_module_hook(
             trainer,
             hook,

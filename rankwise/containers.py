@@ -39,19 +39,23 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(function, value, lambda leaf: isinstance(leaf, Tensor))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
+def leaves_in(value: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    found = []
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
 
-    map_tensors(note, value)
+    map_leaves(note, value, is_leaf)
     return found
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    return leaves_in(value, lambda leaf: isinstance(leaf, Tensor))
+
+
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move everything that has a ``to`` method. Copies to a CUDA device do not block."""
+    """Move everything that has a ``to`` method. Copies from pinned memory to a CUDA device do not block."""
 
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rankwise.containers import map_leaves
+from rankwise.containers import leaves_in, map_leaves
 from rankwise.errors import ConfigurationError, RankwiseError, suggest
 from rankwise.health import activity, stacks, wording
 from rankwise.health.activity import operation
@@ -85,20 +85,34 @@ class Collective(ABC):
         if sync_grads and op not in ("sum", "mean"):
             raise ConfigurationError(f"op={op!r} has no gradient here. Use 'sum' or 'mean', or drop sync_grads.")
 
-        def reduce_leaf(leaf: Tensor | float) -> Any:
-            tensor = _as_tensor(leaf)
-            if tensor.dtype is torch.bool and op in ("sum", "mean"):
-                tensor = tensor.long()
-            if sync_grads:
-                total = cast(Any, _Sum).apply(tensor, self)
-            else:
-                total = tensor.detach().clone(memory_format=torch.contiguous_format)
-                with operation("reduce", self.size):
-                    self._reduce(total, "sum" if op == "mean" else op, checked=True)
-            reduced = total / self.size if op == "mean" else total
+        tensors = [_as_tensor(leaf) for leaf in leaves_in(value, _is_numeric)]
+        if op in ("sum", "mean"):
+            tensors = [tensor.long() if tensor.dtype is torch.bool else tensor for tensor in tensors]
+        if sync_grads:
+            totals = iter([cast(Any, _Sum).apply(tensor, self) for tensor in tensors])
+        else:
+            totals = iter(self._reduce_copies(tensors, "sum" if op == "mean" else op))
+
+        def next_result(leaf: Tensor | float) -> Any:
+            reduced = next(totals) / self.size if op == "mean" else next(totals)
             return reduced if isinstance(leaf, Tensor) else reduced.item()
 
-        return map_leaves(reduce_leaf, value, _is_numeric)
+        return map_leaves(next_result, value, _is_numeric)
+
+    def _reduce_copies(self, tensors: list[Tensor], op: str) -> list[Tensor]:
+        """Scalars of one dtype and device travel together, so that a dict of metrics costs one round."""
+        parcels: dict[Any, list[int]] = {}
+        for place, tensor in enumerate(tensors):
+            parcels.setdefault((tensor.dtype, tensor.device) if tensor.dim() == 0 else place, []).append(place)
+        totals = [tensor.detach() for tensor in tensors]
+        for places in parcels.values():
+            parts = [totals[place] for place in places]
+            total = torch.stack(parts) if len(parts) > 1 else parts[0].clone(memory_format=torch.contiguous_format)
+            with operation("reduce", self.size):
+                self._reduce(total, op, checked=True)
+            for place, part in zip(places, map(Tensor.clone, total) if len(parts) > 1 else [total], strict=True):
+                totals[place] = part
+        return totals
 
     def reduce_(self, tensor: Tensor, op: str = "mean") -> None:
         """Reduce one tensor in place. This is for gradients, so no round is spent on checking that the ranks agree."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rankwise.collectives.base import Collective
 from rankwise.collectives.segment import Segment
+from rankwise.errors import RankwiseError
 
 _MAX_SLOT_BYTES = 2**20  # small enough to stay in cache between its writer and its readers
 _MAX_TOTAL_BYTES = 64 * 2**20
@@ -34,6 +35,7 @@ class SharedMemory:
         self._slot_bytes = slot_bytes
         self._on_mismatch = on_mismatch
         self._turn = 0
+        self._unfinished = False
         headers = 2 * self._size * _HEADER_BYTES
         self._headers = segment.payload[:headers].cast("q")
         with torch.inference_mode(False):
@@ -91,6 +93,13 @@ class SharedMemory:
     def _rounds(self, tensor: Tensor) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
         flat = tensor.detach().view(-1)
         fits = self._slot_bytes // tensor.element_size()
+        if self._unfinished:  # this rank is a meeting behind the others, and would read stale slots
+            raise RankwiseError(
+                f"An exception, as from Ctrl-C or a signal handler, interrupted an earlier collective on rank "
+                f"{self._rank}, so the ranks are out of step. Let such an exception end the job, or pass "
+                "shared_memory=False: gloo finishes a collective before it raises one."
+            )
+        self._unfinished = True
         for part in (flat,) if len(flat) <= fits else flat.split(fits):
             self._turn ^= 1
             key = (self._turn, part.dtype, len(part))
@@ -100,6 +109,7 @@ class SharedMemory:
                 with torch.inference_mode(False):
                     self._views[key] = self._bytes[self._turn].view(part.dtype)[:, : len(part)].unbind()
             yield part, self._views[key]
+        self._unfinished = False
 
     def _meet(self, tag: int, kind: str, tensor: Tensor, src: int = 0) -> None:
         signature = hash((tag, _KINDS[kind], _DTYPES[tensor.dtype], tensor.numel(), src))  # of ints: the same anywhere
@@ -108,6 +118,7 @@ class SharedMemory:
         self._headers[first + self._rank * stride] = signature
         self.segment.meet()
         if any(other != signature for other in self._headers[first : first + self._size * stride : stride]):
+            self._unfinished = False  # all ranks leave at this meeting
             self._on_mismatch()
 
 

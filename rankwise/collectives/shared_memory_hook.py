@@ -9,13 +9,30 @@ from rankwise.collectives.shared_memory import SharedMemory
 _GRADIENT_TAG = -1
 
 
-def average_bucket(shared: SharedMemory, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Averages at once: on the CPU there is no idle hardware for communication to overlap with."""
-    gradients = bucket.buffer()
-    if shared.carries(gradients):
-        shared.all_reduce(gradients, "sum", tag=_GRADIENT_TAG, divisor=shared.segment.size)
-    else:  # a sparse gradient
-        dist.all_reduce(gradients.div_(shared.segment.size))
-    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-    done.set_result(gradients)
-    return done
+class BucketAverager:
+    """Averages all buckets when the last is ready: on the CPU there is no idle hardware to overlap with.
+
+    Earlier buckets become ready at different points on ranks that use different parameters. Waiting for one there
+    would cross with the collectives that backward itself makes, as for synchronised BatchNorm.
+    """
+
+    def __init__(self, shared: SharedMemory) -> None:
+        self._shared = shared
+        self._ready: list[tuple[torch.Tensor, torch.futures.Future[torch.Tensor]]] = []
+
+    def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        self._ready[bucket.index() :] = [(bucket.buffer(), averaged)]  # drops what a failed backward left
+        if bucket.is_last():
+            ready, self._ready = self._ready, []
+            for gradients, future in ready:
+                self._average(gradients)
+                future.set_result(gradients)
+        return averaged
+
+    def _average(self, gradients: torch.Tensor) -> None:
+        ranks = self._shared.segment.size
+        if self._shared.carries(gradients):
+            self._shared.all_reduce(gradients, "sum", tag=_GRADIENT_TAG, divisor=ranks)
+        else:  # a sparse gradient
+            dist.all_reduce(gradients.div_(ranks))

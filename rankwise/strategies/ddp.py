@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.checkpoints.state import TrainingState
-from rankwise.collectives.shared_memory_hook import average_bucket
+from rankwise.collectives.shared_memory_hook import BucketAverager
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
@@ -82,9 +82,13 @@ class DDP(Strategy):
         if self.comm_hook is not None:
             hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
             wrapper.register_comm_hook(self.comm_state, hook)
-        elif self.device.type == "cpu" and (shared := getattr(self.collective, "shared", None)):
-            wrapper.register_comm_hook(shared, average_bucket)
+        elif self._shared_memory and not options.get("skip_all_reduce_unused_params"):  # may skip the last bucket
+            wrapper.register_comm_hook(BucketAverager(self._shared_memory), BucketAverager.hook)
         return wrapper
+
+    @property
+    def _shared_memory(self) -> Any:
+        return getattr(self.collective, "shared", None) if self.device.type == "cpu" else None
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -133,9 +137,13 @@ class DDP(Strategy):
         wrapper = self.wrapper
         if isinstance(wrapper, DistributedDataParallel):
             wrapper.require_forward_param_sync = True
-            if wrapper.will_sync_module_buffers():
-                wrapper._sync_buffers()
+            has_buffers = wrapper.will_sync_module_buffers()
             wrapper.require_forward_param_sync = False
+            if has_buffers and self._shared_memory:
+                wrapper._assign_modules_buffers()
+                replicas.broadcast_tensors(self.collective, wrapper.modules_buffers)
+            elif has_buffers:
+                wrapper._sync_buffers()
 
     def release(self, *, failed: bool) -> None:
         self._outside_reducer = []

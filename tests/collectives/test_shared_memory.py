@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -120,3 +121,36 @@ def timeouts_of_a_second_launch(strategy):
 
 def test_a_later_launch_on_the_same_ranks_gets_its_own_timeout():
     assert launch(timeouts_of_a_second_launch) == [7230] * 3  # the watchdog gets 30 s to speak first
+
+
+def go_on_after_an_interrupted_wait(strategy):
+    def interrupt(*_):
+        raise TimeoutError
+
+    alone = SharedMemory.open(TorchCollective(strategy.device, dist.group.WORLD), 10, pytest.fail)
+    if strategy.rank == 1:
+        return dist.barrier()
+    signal.signal(signal.SIGALRM, interrupt)
+    with pytest.raises(TimeoutError):
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        alone.all_reduce(torch.ones(1), "sum")
+    with pytest.raises(rankwise.RankwiseError) as failure:
+        alone.all_reduce(torch.ones(1), "sum")
+    dist.barrier()
+    return str(failure.value)
+
+
+def test_a_rank_that_left_a_collective_halfway_cannot_enter_another():
+    assert "interrupted an earlier collective on rank 0" in launch(go_on_after_an_interrupted_wait)
+
+
+def reduce_a_dict_of_metrics(strategy):
+    metrics = {name: torch.tensor(float(name + strategy.rank)) for name in range(10)}
+    with patch.object(SharedMemory, "all_reduce", autospec=True, side_effect=SharedMemory.all_reduce) as rounds:
+        reduced = strategy.reduce({"rows": 1 + strategy.rank, "curve": torch.full((2,), strategy.rank), **metrics})
+    return {name: torch.as_tensor(value).tolist() for name, value in reduced.items()}, rounds.call_count
+
+
+def test_scalars_of_one_dtype_are_reduced_in_one_round():
+    expected = {"rows": 1.5, "curve": [0.5, 0.5], **{name: name + 0.5 for name in range(10)}}
+    assert launch(reduce_a_dict_of_metrics) == (expected, 3)

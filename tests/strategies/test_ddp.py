@@ -62,6 +62,33 @@ def test_a_direct_backward_beside_ours_is_averaged_too():
     torch.testing.assert_close(launch(partly_direct_backward), alone(partly_direct_backward) * 2)
 
 
+class Adapted(nn.Module):
+    """Only the first three rows of a batch pass the adapter. Its gradients are in DDP's first bucket."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.norm, self.stem = network(), nn.BatchNorm1d(5), nn.Linear(5, 5)
+        self.adapter = nn.Linear(5, 5)
+
+    def forward(self, rows, adapts):
+        rows = torch.cat([self.adapter(rows[:3]), rows[3:]]) if adapts else rows
+        return self.body(self.norm(self.stem(rows))).square().mean()
+
+
+def train_adapter(strategy):
+    model, optimizer = strategy.setup(Adapted, sgd)
+    for batch in batches(strategy):
+        strategy.backward(model(batch, strategy.rank == 0))
+        strategy.step(optimizer)
+    return model.state_dict()
+
+
+def test_buckets_that_are_ready_at_different_times_do_not_cross_batch_norms_collectives():
+    strategy = DDP(find_unused_parameters=True, bucket_cap_mb=1e-5)
+    torch.testing.assert_close(launch(train_adapter, strategy=strategy, sync_batchnorm=True), alone(train_adapter))
+
+
 def recording_hook(dtypes, bucket):
     dtypes.append(bucket.buffer().dtype)
     return allreduce_hook(None, bucket)

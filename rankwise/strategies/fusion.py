@@ -1,6 +1,6 @@
 """torch's fused Adam kernel, for the steps in which it is known to be right.
 
-The switch is on only while the optimizer updates, so callbacks and checkpoints see the user's own settings.
+The switch is on only while the optimizer updates, so checkpoints and callbacks see the user's own settings.
 It is narrow on purpose: fused SGD in bfloat16 may not update at all, and fused AdamW misreads a sliced parameter.
 """
 
@@ -28,6 +28,8 @@ def fuse(optimizer: Optimizer) -> list[dict[str, Any]]:
 def unfuse(groups: list[dict[str, Any]]) -> None:
     for group in groups:
         group["fused"] = None
+        # Unlike the default kernel it does not tell autograd, which would then differentiate through stale weights.
+        torch.autograd.graph.increment_version([each for each in group["params"] if each.grad is not None])
 
 
 def _allows_fusion(optimizer: Optimizer, group: dict[str, Any]) -> bool:
@@ -39,7 +41,9 @@ def _allows_fusion(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         if parameter.grad is None:
             continue
         moments = (value for key, value in optimizer.state.get(parameter, {}).items() if key != "step")
-        if not all(_is_dense_float32(tensor) for tensor in (parameter, parameter.grad, *moments)):
+        # The kernel checks no shapes, and would run past the end of moments that were loaded for another model.
+        tensors = (parameter, parameter.grad, *moments)
+        if not all(_is_dense_float32(tensor) and tensor.shape == parameter.shape for tensor in tensors):
             return False
     return True
 

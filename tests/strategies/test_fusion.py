@@ -4,7 +4,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import rankwise
-from rankwise.strategies.fusion import fuse
+from rankwise.strategies.fusion import fuse, unfuse
 
 
 class MyAdamW(AdamW):
@@ -55,3 +55,22 @@ def test_the_plan_tells_which_kernel_runs_and_the_users_settings_stay(devices, o
     assert strategy.launch(kernel_and_settings) == (fused, None)
     assert ("fused kernel" in strategy.plan.describe()) is fused
     assert torch.load("fused.ckpt")["optimizer_states"][0]["param_groups"][0]["fused"] is None
+
+
+def test_moments_of_another_shape_are_left_to_the_kernel_that_checks_them():
+    old, new = (AdamW([with_gradient(torch.ones(size))]) for size in (4, 5))
+    old.step()
+    new.load_state_dict(old.state_dict())
+
+    assert not fuse(new)
+
+
+def test_autograd_notices_a_fused_update():
+    weight = with_gradient(torch.ones(4))
+    optimizer, loss = AdamW([weight]), weight.square().sum()
+    groups = fuse(optimizer)
+    optimizer.step()
+    unfuse(groups)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -204,7 +204,10 @@ class Engine(Member):
 
     def place(self, batch: Any) -> Any:
         """A loader's batch as the model needs it: this rank's share, in the right dtype, on the device."""
-        return to_device(self.precision.convert_input(self.take_share(batch)), self.device)
+        share = self.take_share(batch)
+        if self.device.type == "cuda":  # a cast on the host would leave pinned memory, and the copy would block
+            return self.precision.convert_input(to_device(share, self.device))
+        return to_device(self.precision.convert_input(share), self.device)
 
     @contextmanager
     def accumulate(self, enabled: bool = True) -> Iterator[None]:

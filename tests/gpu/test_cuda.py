@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
+from rankwise.collectives.by_name import Contribution, NamedReducer
+from rankwise.strategies import DeepSpeed, fusion
 from rankwise.testing import check_strategy
 
 pytestmark = pytest.mark.gpu
@@ -16,6 +18,12 @@ OFFLOADED = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload", "fsdp_cpu
 TOLERANCES = {"64-true": 1e-5, "16-mixed": 5e-3, "16-true": 2e-2, "bf16-mixed": 3e-2, "bf16-true": 1e-1}
 # A scale that the first step does not overflow, since the reference skips no step.
 GENTLE_FP16 = rankwise.Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 256.0})
+
+
+def in_float16(name):
+    if name.startswith("deepspeed"):  # it scales the loss itself
+        return {"strategy": DeepSpeed(stage=int(name[-1]), initial_scale_power=8), "precision": "16-mixed"}
+    return {"strategy": name, "precision": GENTLE_FP16}
 
 
 def gpus():
@@ -41,11 +49,12 @@ def test_two_ranks_share_one_card_over_gloo():
     ],
 )
 def test_each_precision_stays_near_float32(name, precision):
+    flags = in_float16(name) if precision == "16-mixed" else {"strategy": name, "precision": precision}
     report = check_strategy(
-        name,
+        flags["strategy"],
         accelerator="cuda",
         devices=gpus(),
-        precision=GENTLE_FP16 if precision == "16-mixed" else precision,
+        precision=flags["precision"],
         tolerance=TOLERANCES[precision],
         only=["same weights", "clipping by norm"],
     )
@@ -66,9 +75,9 @@ def overflow_then_recover(strategy):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_float16_skips_overflowing_steps_and_recovers(name):
-    flags = {"accelerator": "cuda", "devices": gpus(), "precision": GENTLE_FP16, "launcher": "spawn"}
+    flags = {"accelerator": "cuda", "devices": gpus(), "launcher": "spawn", **in_float16(name)}
 
-    moved, scales = zip(*rankwise.connect(strategy=name, **flags).launch(overflow_then_recover), strict=True)
+    moved, scales = zip(*rankwise.connect(**flags).launch(overflow_then_recover), strict=True)
 
     assert moved == (False, False, True)
     assert scales[-1] < 256
@@ -100,3 +109,28 @@ def test_a_step_never_makes_the_host_wait_for_the_device():
     trainer.fit(RefusesToWait(), DataLoader(torch.randn(64, 8), 2, pin_memory=True))
 
     assert trainer.global_step == 8
+
+
+def steps_that_refuse_to_wait(strategy):
+    """On one card the plan neither fuses nor exchanges metrics, so this loop asks for both itself."""
+    model, optimizer = strategy.setup(lambda: nn.Linear(8, 8), lambda model: torch.optim.AdamW(model.parameters()))
+    metrics = NamedReducer(strategy.collective)
+    for index, batch in enumerate(strategy.shard(DataLoader(torch.randn(32, 8), 2, pin_memory=True))):
+        torch.cuda.set_sync_debug_mode("error" if 3 <= index < 7 else "default")
+        loss = model(batch).square().mean()
+        strategy.backward(loss)
+        fused = fusion.fuse(optimizer)
+        strategy.step(optimizer, clip_norm=1.0)
+        fusion.unfuse(fused)
+        reduced = metrics.reduce({op: Contribution(loss, op) for op in ("mean", "max")})
+        means = strategy.reduce({"loss": loss, "double": 2 * loss})
+    return len(fused), reduced["mean"].item(), means["loss"].item()
+
+
+def test_nor_does_a_plain_loop_the_fused_kernel_or_the_metric_exchange():
+    strategy = rankwise.connect(strategy="ddp_spawn", accelerator="cuda", devices=gpus(), precision="bf16-mixed")
+
+    fused_groups, by_name, in_a_dict = strategy.launch(steps_that_refuse_to_wait)
+
+    assert fused_groups == 1
+    assert by_name == pytest.approx(in_a_dict, rel=1e-2)

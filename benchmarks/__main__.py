@@ -57,7 +57,7 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
         sys.exit("The gpu benchmark needs a CUDA device, and torch sees none.")
     samples = running.step_times("gpu", ["gpt2"], args.rounds, ranks=torch.cuda.device_count())
     targets.add("Trainer, gpt2", samples["gpt2"], "rankwise Trainer", ["Lightning"], 0.85)
-    return table("ms a step", samples)
+    return table(f"ms a step, world size {torch.cuda.device_count()}", samples)
 
 
 PARTS = {part.__name__: part for part in (steps, engines, launch, pause, memory, gpu)}

@@ -52,14 +52,19 @@ def by_hand(workload: Workload, model: nn.Module, optimizer: Any, reduce: Any = 
     return through(workload, model, optimizer, workload.loader(1), Tensor.backward, reduce)
 
 
-def limit(workload: Workload) -> float:
+def limit(workload: Workload, fused: bool | None = None) -> float:
     model = workload.model()
-    return by_hand(workload, model, AdamW(model.parameters()), reduce=None)
+    return by_hand(workload, model, AdamW(model.parameters(), fused=fused), reduce=None)
 
 
 def hand_ddp(workload: Workload) -> float:
     model = DistributedDataParallel(workload.model())
     return by_hand(workload, model, AdamW(model.parameters()))
+
+
+def tuned_ddp(workload: Workload) -> float:
+    model = DistributedDataParallel(workload.model(), gradient_as_bucket_view=True)
+    return by_hand(workload, model, AdamW(model.parameters(), fused=True))
 
 
 def hand_fsdp(workload: Workload) -> float:
@@ -166,10 +171,12 @@ LIGHTNING = {
 GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
     "ddp": {
         "no communication": limit,
+        "no communication, fused=True": partial(limit, fused=True),
         **LIGHTNING,
         "rankwise Trainer, fused_optimizer=False": partial(trainer, make=rankwise.Trainer, fused_optimizer=False),
         "rankwise Trainer, shared_memory=False": partial(trainer, make=rankwise.Trainer, shared_memory=False),
         "hand-written DDP": hand_ddp,
+        "hand-written DDP, fused=True, bucket views": tuned_ddp,
         "Fabric": fabric,
         "Accelerate": accelerate,
         "rankwise plain loop": plain,

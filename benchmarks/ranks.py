@@ -44,7 +44,8 @@ def main(group: str, rounds: str, out: str, *workloads: str) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     if group == "horovod":
-        strategy = rankwise.connect(strategy="horovod", accelerator="cpu", devices=2)
+        # Unfused like the hand-written loop, or the kernel's gain would hide what we add.
+        strategy = rankwise.connect(strategy="horovod", accelerator="cpu", devices=2, fused_optimizer=False)
         strategy.launch(under_horovod, int(rounds), out, list(workloads))
         return
     if group == "gpu":

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ class Workload:
     def loader(self, ranks: int) -> DataLoader[Tensor]:
         """The global data of ``ranks`` ranks, in batches of one rank's size."""
         rows = (WARM_UP_STEPS + self.steps + 1) * self.batch[0] * ranks
-        return DataLoader(torch.randn(rows, *self.batch[1:]), self.batch[0])  # type: ignore[arg-type]
+        data: Any = torch.randn(rows, *self.batch[1:])
+        return DataLoader(data, self.batch[0], pin_memory=torch.cuda.is_initialized())
 
 
 def linear_stack(layers: int) -> nn.Module:
@@ -35,13 +37,18 @@ def encoder(layers: int, width: int, heads: int) -> nn.Module:
     )
 
 
+def gpt2_sized() -> nn.Module:
+    """124 M parameters: GPT-2's blocks, and a head the size of its tied embedding."""
+    return encoder(12, 768, 12).append(nn.Linear(768, 50257, bias=False))
+
+
 WORKLOADS = {
     "logging": Workload(
         lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64)), (32, 64), steps=100, metrics=10
     ),
     "wide": Workload(lambda: linear_stack(8), (16, 1024), steps=15),
     "transformer": Workload(lambda: encoder(4, 256, 4), (8, 64, 256), steps=12),
-    "gpt2": Workload(lambda: encoder(12, 768, 12), (8, 512, 768), steps=40, metrics=10, precision="bf16-mixed"),
+    "gpt2": Workload(gpt2_sized, (8, 512, 768), steps=40, metrics=10, precision="bf16-mixed"),
 }
 
 

@@ -22,6 +22,13 @@ def steps(args: argparse.Namespace, targets: Targets) -> str:
     return table("ms a step", samples)
 
 
+def phases(args: argparse.Namespace, targets: Targets) -> str:
+    samples = running.samples_of("phases", 3 * args.rounds)  # the gap is smaller than a shared machine's noise
+    ours, theirs = (samples[name]["whole step"] for name in ("rankwise", "Lightning"))
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    return table("ms a step", samples) + "\n" + table("round by round", {"x Lightning": {"whole step": ratios}})
+
+
 def engines(args: argparse.Namespace, targets: Targets) -> str:
     names = ["deepspeed_stage_3", "fsdp", *(["horovod"] if find_spec("horovod") else [])]
     samples = {name: running.step_times(name, ["transformer"], args.rounds)["transformer"] for name in names}
@@ -45,7 +52,7 @@ def memory(args: argparse.Namespace, targets: Targets) -> str:
 
 
 def pause(args: argparse.Namespace, targets: Targets) -> str:
-    samples = running.save_pauses(args.rounds)
+    samples = running.samples_of("pause", args.rounds)
     targets.add("pause for a sharded save", samples["pause"], "rankwise, sharded", ["Lightning"], 0.3)
     return table("seconds", samples)
 
@@ -60,7 +67,7 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
     return table(f"ms a step, world size {torch.cuda.device_count()}", samples)
 
 
-PARTS = {part.__name__: part for part in (steps, engines, launch, pause, memory, gpu)}
+PARTS = {part.__name__: part for part in (steps, phases, engines, launch, pause, memory, gpu)}
 
 
 def main() -> None:

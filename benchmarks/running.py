@@ -88,6 +88,7 @@ def peak_memory() -> Samples:
     }
 
 
-def save_pauses(rounds: int) -> Samples:
-    samples: Samples = _run("benchmarks.pause", [str(rounds), "OUT"], [{}])
+def samples_of(program: str, rounds: int) -> Samples:
+    """From a program that starts its own ranks."""
+    samples: Samples = _run(f"benchmarks.{program}", [str(rounds), "OUT"], [{}])
     return samples

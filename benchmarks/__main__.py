@@ -22,11 +22,20 @@ def steps(args: argparse.Namespace, targets: Targets) -> str:
     return table("ms a step", samples)
 
 
+def _round_by_round(what: str, ours: list[float], theirs: list[float]) -> str:
+    return table("round by round", {"ratio": {what: [own / other for own, other in zip(ours, theirs, strict=True)]}})
+
+
+# On the transformer the gaps are smaller than a shared machine's drift, so these two alternate a pair, many times.
 def phases(args: argparse.Namespace, targets: Targets) -> str:
-    samples = running.samples_of("phases", 3 * args.rounds)  # the gap is smaller than a shared machine's noise
+    samples = running.samples_of("phases", 3 * args.rounds)
     ours, theirs = (samples[name]["whole step"] for name in ("rankwise", "Lightning"))
-    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-    return table("ms a step", samples) + "\n" + table("round by round", {"x Lightning": {"whole step": ratios}})
+    return f"{table('ms a step', samples)}\n{_round_by_round('Trainer, x Lightning', ours, theirs)}"
+
+
+def plain(args: argparse.Namespace, targets: Targets) -> str:
+    theirs, ours = running.step_times("plain", ["transformer"], 3 * args.rounds)["transformer"].values()
+    return _round_by_round("plain loop, x hand-written DDP", ours, theirs)
 
 
 def engines(args: argparse.Namespace, targets: Targets) -> str:
@@ -67,7 +76,7 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
     return table(f"ms a step, world size {torch.cuda.device_count()}", samples)
 
 
-PARTS = {part.__name__: part for part in (steps, phases, engines, launch, pause, memory, gpu)}
+PARTS = {part.__name__: part for part in (steps, phases, plain, engines, launch, pause, memory, gpu)}
 
 
 def main() -> None:
@@ -81,7 +90,8 @@ def main() -> None:
     targets = Targets()
     for name in args.parts or [name for name in PARTS if name != "gpu"]:
         print(f"## {name}\n\n{PARTS[name](args, targets)}", flush=True)
-    print(f"## targets\n\n{targets}")
+    if targets.rows:
+        print(f"## targets\n\n{targets}")
 
 
 if __name__ == "__main__":

@@ -181,6 +181,7 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
         "Accelerate": accelerate,
         "rankwise plain loop": plain,
     },
+    "plain": {"hand-written DDP": hand_ddp, "rankwise plain loop": plain},
     "deepspeed_stage_3": {"hand-written": hand_deepspeed, "rankwise": partial(plain, strategy="deepspeed_stage_3")},
     "fsdp": {"hand-written": hand_fsdp, "rankwise": partial(plain, strategy="fsdp")},
     "gpu": LIGHTNING,

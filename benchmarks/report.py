@@ -23,15 +23,15 @@ class Targets:
     """The ratios that rankwise is held to."""
 
     def __init__(self) -> None:
-        self._rows: list[list[str]] = []
+        self.rows: list[list[str]] = []
 
     def add(self, what: str, column: dict[str, list[float]], ours: str, theirs: list[str], at_most: float) -> None:
         best = min(theirs, key=lambda name: median(column[name]))
         ratio = median(column[ours]) / median(column[best])
-        self._rows.append([what, best, f"{ratio:.2f}", f"{at_most:.2f}", "met" if ratio <= at_most else "**missed**"])
+        self.rows.append([what, best, f"{ratio:.2f}", f"{at_most:.2f}", "met" if ratio <= at_most else "**missed**"])
 
     def __str__(self) -> str:
-        return _markdown(["rankwise", "against", "ratio", "target", ""], self._rows)
+        return _markdown(["rankwise", "against", "ratio", "target", ""], self.rows)
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:

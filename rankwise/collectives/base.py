@@ -109,7 +109,7 @@ class Collective(ABC):
             parts = [totals[place] for place in places]
             total = torch.stack(parts) if len(parts) > 1 else parts[0].clone(memory_format=torch.contiguous_format)
             with operation("reduce", self.size):
-                self._reduce(total, op, checked=True)
+                self._reduce(total, op, *([f"items {places}"] if len(parts) > 1 else []), checked=True)
             for place, part in zip(places, map(Tensor.clone, total) if len(parts) > 1 else [total], strict=True):
                 totals[place] = part
         return totals
@@ -207,8 +207,8 @@ class Collective(ABC):
             return rows
         return rows[:, _HEADER_BYTES:end].view(enclosed.dtype).reshape(self.size, *enclosed.shape).contiguous()
 
-    def _reduce(self, tensor: Tensor, op: str, *, checked: bool) -> None:
-        self._label(op, tensor.dtype, tensor.shape)
+    def _reduce(self, tensor: Tensor, op: str, *contents: str, checked: bool) -> None:
+        self._label(op, tensor.dtype, tensor.shape, *contents)
         if self._encloses(tensor):
             tensor.copy_(_FOLDS[op](self._exchange_tags(tensor), 0))
             return

@@ -95,8 +95,8 @@ class SharedMemory:
         fits = self._slot_bytes // tensor.element_size()
         if self._unfinished:  # this rank is a meeting behind the others, and would read stale slots
             raise RankwiseError(
-                f"An exception, as from Ctrl-C or a signal handler, interrupted an earlier collective on rank "
-                f"{self._rank}, so the ranks are out of step. Let such an exception end the job, or pass "
+                f"An exception, such as Ctrl-C or torch refusing a dtype, interrupted an earlier collective on rank "
+                f"{self._rank}, so the ranks may be out of step. Let such an exception end the job, or pass "
                 "shared_memory=False: gloo finishes a collective before it raises one."
             )
         self._unfinished = True

@@ -23,7 +23,8 @@ class BucketAverager:
     def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         self._ready[bucket.index() :] = [(bucket.buffer(), averaged)]  # drops what a failed backward left
-        if bucket.is_last():
+        # A static graph's first buckets come after backward has ended, and none of them says that it is the last.
+        if bucket.is_last() or torch._C._current_graph_task_id() == -1:
             ready, self._ready = self._ready, []
             for gradients, future in ready:
                 self._average(gradients)

@@ -89,6 +89,27 @@ def test_buckets_that_are_ready_at_different_times_do_not_cross_batch_norms_coll
     torch.testing.assert_close(launch(train_adapter, strategy=strategy, sync_batchnorm=True), alone(train_adapter))
 
 
+class TwoDtypes(nn.Sequential):
+    def __init__(self):
+        super().__init__(network(), nn.Linear(3, 2).double())
+
+    def forward(self, rows):
+        return self[1](self[0](rows).double())
+
+
+def train_two_dtypes(strategy):
+    model, optimizer = strategy.setup(TwoDtypes, sgd)
+    for batch in batches(strategy):
+        strategy.backward(model(batch).square().mean())
+        strategy.step(optimizer)
+    return model.state_dict()
+
+
+def test_a_static_graph_that_starts_with_several_buckets():
+    found = launch(train_two_dtypes, strategy=DDP(static_graph=True))
+    torch.testing.assert_close(found, alone(train_two_dtypes), atol=1e-6, rtol=0)
+
+
 def recording_hook(dtypes, bucket):
     dtypes.append(bucket.buffer().dtype)
     return allreduce_hook(None, bucket)

@@ -22,6 +22,9 @@ class TrainingState:
     every method is collective, so callers use them on all ranks, in the same order.
     """
 
+    hides_gradients = False
+    """True where ``parameter.grad`` is None on some ranks after backward, as if the parameter were unused."""
+
     def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         self.module = module
         self.optimizers = list(optimizers)
@@ -51,7 +54,7 @@ class TrainingState:
         """The whole synchronised, unscaled gradient, on every rank, between backward and the step."""
         return parameter.grad
 
-    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+    def write_gradient(self, parameter: Tensor, value: Tensor | None) -> None:
         """Set this rank's part of the gradient from the whole one. Never communicates."""
         parameter.grad = value
 

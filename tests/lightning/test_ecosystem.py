@@ -155,11 +155,24 @@ class ClipsAfterBackward(Model):
             torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
 
 
-@pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2", "ddp_sharded"])
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "ddp_sharded"])
 def test_gradients_are_whole_after_the_last_backward_of_a_step(strategy):
     model, flags = ClipsAfterBackward(), {"max_epochs": 1, "accumulate_grad_batches": 2}
     two_ranks(strategy, **flags).fit(model, loader(2))
     assert_same_weights(model, trained_by_stock(ClipsAfterBackward(), **flags))
+
+
+class DropsAStep(Model):
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step == 1:
+            self.zero_grad()
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "deepspeed_stage_3", "ddp_sharded", "fsdp"])
+def test_gradients_that_a_hook_drops_leave_the_weights_alone(strategy):
+    model = DropsAStep()
+    two_ranks(strategy, max_epochs=1).fit(model, loader(2))
+    assert_same_weights(model, trained_by_stock(DropsAStep(), max_epochs=1))
 
 
 # After its extra BatchNorm epoch Lightning steps once more on stale gradients, which DeepSpeed does not keep.

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import torch
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -35,13 +34,13 @@ def _whole_gradients(bridge: Bridge, optimizers: Sequence[Optimizer]) -> Iterato
     for parameter in dict.fromkeys(chain(*held.values())):
         whole = state.read_gradient(parameter) if parameter.requires_grad else None
         if whole is not None and whole is not parameter.grad:
-            replaced.append((parameter, parameter.grad, whole))
+            replaced.append((parameter, parameter.grad))
             parameter.grad = whole.to(parameter.device, parameter.dtype)
     bridge.precision_plugin.with_whole_gradients = held
     try:
         yield
     finally:
         bridge.precision_plugin.with_whole_gradients = {}
-    for parameter, own, whole in replaced:
+    for parameter, own in replaced:
         edited, parameter.grad = parameter.grad, own
-        state.write_gradient(parameter, torch.zeros_like(whole) if edited is None else edited)
+        state.write_gradient(parameter, edited)

@@ -103,8 +103,8 @@ def call_hooks(bridge: Bridge, name: str, *args: Any) -> None:
 
 def after_backward(bridge: Bridge) -> None:
     core, hook = bridge.core, "on_after_backward"
-    # While accumulating, each rank has its own whole gradient. Where the weights are sharded too, it may not fit.
-    is_partial = core.syncing and not core.needs.forward_communicates
+    # While accumulating, each rank has its own whole gradient. Scaled ones must stay where clipping can unscale them.
+    is_partial = core.state.hides_gradients and core.syncing and core.scaler is None
     with gradients.exposed(bridge, core.optimizers, hook) if is_partial else nullcontext():
         call_hooks(bridge, hook)
 

@@ -68,6 +68,6 @@ class ZeroState(PartitionedState):
     def read_gradient(self, parameter: Tensor) -> Tensor | None:
         return None if self._gradients is None else self._gradients.read(parameter)
 
-    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+    def write_gradient(self, parameter: Tensor, value: Tensor | None) -> None:
         if self._gradients is not None:
             self._gradients.write(parameter, value)

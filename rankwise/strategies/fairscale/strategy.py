@@ -128,6 +128,8 @@ class FairScale(Strategy):
 
 
 class _OwnedState(PartitionedState):
+    hides_gradients = True
+
     def __init__(
         self, module: nn.Module, optimizers: Sequence[Optimizer], owners: Mapping[Tensor, int], collective: Collective
     ) -> None:
@@ -151,7 +153,7 @@ class _OwnedState(PartitionedState):
         self._collective.broadcast_(whole, owner)
         return whole
 
-    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+    def write_gradient(self, parameter: Tensor, value: Tensor | None) -> None:
         parameter.grad = value if self._owners.get(parameter) in (None, self._collective.rank) else None
 
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:

@@ -42,7 +42,10 @@ class ShardedState(PartitionedState):
     def read_gradient(self, parameter: Tensor) -> Tensor | None:
         return None if parameter.grad is None else whole(parameter.grad)
 
-    def write_gradient(self, parameter: Tensor, value: Tensor) -> None:
+    def write_gradient(self, parameter: Tensor, value: Tensor | None) -> None:
+        if value is None:
+            parameter.grad = None
+            return
         if parameter.grad is None:
             parameter.grad = torch.empty_like(parameter)
         _fill(parameter.grad, value)

@@ -62,7 +62,7 @@ def main():
         for how, ranks in cases:  # new processes each time, for a true peak
             strategy = rankwise.connect(strategy="ddp_spawn", accelerator="cpu", devices=ranks)
             results[how, ranks].append(strategy.launch(one_epoch, how, options.rows, options.batch))
-    print("| order from | ranks | first batch, s | whole epoch, s | added peak memory a rank, MB |")
+    print("| order from | ranks | first batch, s | whole epoch, s | added peak memory a rank, MiB |")
     print("|---|---|---|---|---|")
     for (how, ranks), rounds in results.items():
         first, whole, memory = (statistics.median(column) for column in zip(*rounds, strict=True))

@@ -30,6 +30,7 @@ class LossScaler:
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
         self.scaler = scaler
         self._stepped = False
+        self._unscaled: set[int] = set()
 
     def scale(self, loss: Tensor) -> Tensor:
         self.update()
@@ -37,13 +38,17 @@ class LossScaler:
 
     def unscale(self, optimizer: Optimizer) -> None:
         # A skipped batch has no gradients and no step, and GradScaler would refuse this call or the next.
-        if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
+        if _has_gradients(optimizer):
             self.scaler.unscale_(optimizer)
+            self._unscaled.add(id(optimizer))
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> None:
-        """Step, unless the gradients overflowed."""
-        self.scaler.step(optimizer, **kwargs)
-        self._stepped = True
+        """Step, unless the gradients overflowed or there never were any."""
+        # Gradients that a hook dropped after unscaling, or that other ranks own, still count towards the scale.
+        if id(optimizer) in self._unscaled or _has_gradients(optimizer):
+            self._unscaled.discard(id(optimizer))
+            self.scaler.step(optimizer, **kwargs)
+            self._stepped = True
 
     def update(self) -> None:
         if self._stepped:
@@ -57,3 +62,7 @@ class LossScaler:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scaler.load_state_dict(state)
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

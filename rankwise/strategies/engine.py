@@ -120,8 +120,7 @@ class Engine(Member):
         if self.scaler is None:
             return optimizer.step(closure=closure, **kwargs)
         loss = closure()
-        if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
-            self.scaler.step(optimizer, **kwargs)
+        self.scaler.step(optimizer, **kwargs)
         return loss
 
     def sync_buffers(self) -> None:

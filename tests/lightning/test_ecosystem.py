@@ -175,6 +175,14 @@ def test_gradients_that_a_hook_drops_leave_the_weights_alone(strategy):
     assert_same_weights(model, trained_by_stock(DropsAStep(), max_epochs=1))
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_sharded", "fsdp"])
+def test_training_goes_on_after_a_dropped_step_under_loss_scaling(strategy):
+    precision = rankwise.Precision("scaled", scale_loss=True)  # in float32, so that the weights can be compared
+    model = DropsAStep()
+    two_ranks(strategy, max_epochs=1, precision=precision).fit(model, loader(2))
+    assert_same_weights(model, trained_by_stock(DropsAStep(), max_epochs=1))
+
+
 # After its extra BatchNorm epoch Lightning steps once more on stale gradients, which DeepSpeed does not keep.
 @pytest.mark.parametrize(("strategy", "norm"), [("ddp", True), ("deepspeed_stage_3", False), ("fsdp", True)])
 def test_stochastic_weight_averaging(strategy, norm):

@@ -56,7 +56,6 @@ class FairScale(Strategy):
                     "Drop sparse=True, or use strategy='ddp'."
                 )
         self._partition = Partition(self.collective, self.optimizers)
-        self._unscaled: set[Optimizer] = set()
         self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
@@ -93,7 +92,6 @@ class FairScale(Strategy):
         self.collective.reduce_(anywhere, "max")
         if anywhere:  # a skipped batch has none, and no step
             partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [gradients])
-            self._unscaled.add(optimizer)
 
     def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
         # Not OSS.clip_grad_norm: it keeps for good the list of parameters that had a gradient when it first ran.
@@ -103,13 +101,7 @@ class FairScale(Strategy):
             partial_gradients.clip_by_value(_gradients_of(optimizer), value)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        if self.scaler is None:
-            loss = optimizer.step(closure=closure, **kwargs)
-        else:
-            loss = closure()
-            if optimizer in self._unscaled:  # on a rank that owns no gradient too, or its scale would fall behind
-                self._unscaled.remove(optimizer)
-                self.scaler.step(optimizer, **kwargs)
+        loss = super().optimizer_step(optimizer, closure, **kwargs)
         self._partition.share_weights(optimizer)
         return loss
 

@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.script import SMALL_BUFFERS
-
 Samples = dict[str, dict[str, list[float]]]
 """Each round's figure, by column and then by row."""
 
+SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
 _ROOT = Path(__file__).parent.parent
 
 

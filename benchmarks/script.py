@@ -14,7 +14,7 @@ import lightning
 import torch
 from torch.utils.data import DataLoader
 
-SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
+from benchmarks.running import SMALL_BUFFERS
 
 
 class Task(lightning.LightningModule):

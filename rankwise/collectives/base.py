@@ -106,12 +106,16 @@ class Collective(ABC):
             parcels.setdefault((tensor.dtype, tensor.device) if tensor.dim() == 0 else place, []).append(place)
         totals = [tensor.detach() for tensor in tensors]
         for places in parcels.values():
-            parts = [totals[place] for place in places]
-            total = torch.stack(parts) if len(parts) > 1 else parts[0].clone(memory_format=torch.contiguous_format)
             with operation("reduce", self.size):
-                self._reduce(total, op, *([f"items {places}"] if len(parts) > 1 else []), checked=True)
-            for place, part in zip(places, map(Tensor.clone, total) if len(parts) > 1 else [total], strict=True):
-                totals[place] = part
+                if len(places) == 1:
+                    (place,) = places
+                    totals[place] = totals[place].clone(memory_format=torch.contiguous_format)
+                    self._reduce(totals[place], op, checked=True)
+                else:
+                    packed = torch.stack([totals[place] for place in places])
+                    self._reduce(packed, op, f"items {places}", checked=True)
+                    for place, total in zip(places, packed, strict=True):
+                        totals[place] = total.clone()
         return totals
 
     def reduce_(self, tensor: Tensor, op: str = "mean") -> None:

@@ -38,14 +38,14 @@ class LossScaler:
 
     def unscale(self, optimizer: Optimizer) -> None:
         # A skipped batch has no gradients and no step, and GradScaler would refuse this call or the next.
-        if _has_gradients(optimizer):
+        if has_gradients(optimizer):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(id(optimizer))
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> None:
         """Step, unless the gradients overflowed or there never were any."""
         # Gradients that a hook dropped after unscaling, or that other ranks own, still count towards the scale.
-        if id(optimizer) in self._unscaled or _has_gradients(optimizer):
+        if id(optimizer) in self._unscaled or has_gradients(optimizer):
             self._unscaled.discard(id(optimizer))
             self.scaler.step(optimizer, **kwargs)
             self._stepped = True
@@ -64,5 +64,5 @@ class LossScaler:
         self.scaler.load_state_dict(state)
 
 
-def _has_gradients(optimizer: Optimizer) -> bool:
+def has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

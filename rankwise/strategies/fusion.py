@@ -1,6 +1,6 @@
 """torch's fused Adam kernel, for the steps in which it is known to be right.
 
-The switch is on only while the optimizer updates, so checkpoints and callbacks see the user's own settings.
+Only the update and the optimizer's post-step hooks see the switch, so checkpoints hold the user's own settings.
 It is narrow on purpose: fused SGD in bfloat16 may not update at all, and fused AdamW misreads a sliced parameter.
 """
 

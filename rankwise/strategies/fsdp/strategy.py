@@ -19,6 +19,7 @@ from torch.optim import LBFGS, Adafactor, Optimizer
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
+from rankwise.precision.scaling import has_gradients
 from rankwise.rank_zero import rank_zero_warn
 from rankwise.strategies import partial_gradients, replicas
 from rankwise.strategies.base import Strategy
@@ -260,7 +261,7 @@ class FSDP(Strategy):
         return [each for each in slices if each.numel()], [each for each in whole if each.numel()]
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None and any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+        if self.scaler is not None and has_gradients(optimizer):
             partial_gradients.unscale_together(
                 self.collective, self.scaler, optimizer, self._local_gradients(optimizer)
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise.health import activity, stacks
+from rankwise.health.frames import of_thread
 
 GROUP_PREFIX = "group "
 PREPARATION = "the barrier after prepare_data"
@@ -62,7 +62,7 @@ class Probe:
 
     def look(self, *, longest_step: float, **state: Any) -> Status:
         """``longest_step`` keeps the time for which the whole job was suspended from counting as waiting."""
-        frames = stacks.frames_from(sys._current_frames().get(self._thread))
+        frames = of_thread(self._thread)
         operations, entered = list(self._activity.open), self._activity.entered.copy()
         counts = _collectives_issued()
         for each, count in entered.items():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import linecache
 import sys
 import traceback
-from types import FrameType
+
+from rankwise.health.frames import Frame, of_caller, of_error
 
 _FRAMEWORKS = frozenset(
     {
@@ -39,74 +40,55 @@ launch_site = ""
 """In a spawned rank, the caller's line that launched it. A Trainer's rank may have no other line of the user's."""
 
 
-def frames_from(frame: FrameType | None) -> list[FrameType]:
-    """The stack, innermost first."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def user_line(frames: list[FrameType] | None = None) -> str:
+def user_line(frames: list[Frame] | None = None) -> str:
     """The innermost line that is no framework's, as in "train.py:12 in step: loss.backward()"."""
-    frames = frames_from(sys._getframe()) if frames is None else frames
-    return _first_of_user([(frame, frame.f_lineno or 0) for frame in frames])
-
-
-def raising_line(error: BaseException) -> str:
-    return _first_of_user(list(traceback.walk_tb(error.__traceback__))[::-1])
-
-
-def _first_of_user(lines: list[tuple[FrameType, int]]) -> str:
-    for frame, number in lines:
-        if _module(frame).partition(".")[0] not in _FRAMEWORKS and not _is_standard(frame):
-            code = frame.f_code
-            source = linecache.getline(code.co_filename, number).strip()
-            return f"{code.co_filename}:{number} in {code.co_name}" + (f": {source}" if source else "")
+    for frame in of_caller() if frames is None else frames:
+        if frame.module.partition(".")[0] not in _FRAMEWORKS and not _is_standard(frame):
+            source = linecache.getline(frame.code.co_filename, frame.line).strip()
+            return f"{frame.code.co_filename}:{frame.line} in {frame.code.co_name}" + (f": {source}" if source else "")
     return launch_site or "no line of yours"
 
 
-def is_communicating(frames: list[FrameType]) -> bool:
+def raising_line(error: BaseException) -> str:
+    return user_line(of_error(error))
+
+
+def is_communicating(frames: list[Frame]) -> bool:
     return _innermost_module(frames).startswith(_COMMUNICATION)
 
 
-def may_be_communicating(frames: list[FrameType]) -> bool:
+def may_be_communicating(frames: list[Frame]) -> bool:
     return _innermost_module(frames).startswith(_MIXED)
 
 
-def awaits_preparation(frames: list[FrameType]) -> bool:
+def awaits_preparation(frames: list[Frame]) -> bool:
     """In the barrier after ``prepare_data``, to which Lightning gives no timeout so that a download can take days."""
-    return bool(frames) and _module(frames[0]) in _ENDLESS_BARRIERS and frames[0].f_code.co_name == "__exit__"
+    return bool(frames) and frames[0].module in _ENDLESS_BARRIERS and frames[0].code.co_name == "__exit__"
 
 
-def torch_call(frames: list[FrameType]) -> str | None:
+def torch_call(frames: list[Frame]) -> str | None:
     """The torch.distributed function that the user or an engine has called directly, if the stack ends in one."""
-    calls = [frame for frame in frames if _module(frame).startswith(_TORCH_CALLS)]
-    if not calls or any(_module(frame).startswith("rankwise.collectives.") for frame in frames):
+    calls = [frame for frame in frames if frame.module.startswith(_TORCH_CALLS)]
+    if not calls or any(frame.module.startswith("rankwise.collectives.") for frame in frames):
         return None
-    return f"torch.distributed.{calls[-1].f_code.co_name}"
+    return f"torch.distributed.{calls[-1].code.co_name}"
 
 
-def position(frames: list[FrameType]) -> list[tuple[int, int]]:
+def position(frames: list[Frame]) -> list[tuple[int, int]]:
     """Equal for two stacks that are at the same place. A communication call counts as one place: it may poll."""
     if is_communicating(frames):
-        frames = frames[max(at for at, frame in enumerate(frames) if _module(frame).startswith(_COMMUNICATION)) + 1 :]
-    return [(id(frame.f_code), frame.f_lasti) for frame in frames]
+        frames = frames[max(at for at, frame in enumerate(frames) if frame.module.startswith(_COMMUNICATION)) + 1 :]
+    return [(id(frame.code), frame.offset) for frame in frames]
 
 
-def format_frames(frames: list[FrameType]) -> str:
-    lines = ((frame, frame.f_lineno or 0) for frame in reversed(frames[:_SHOWN_FRAMES]))
-    return "".join(traceback.StackSummary.extract(lines).format()).rstrip()
+def format_frames(frames: list[Frame]) -> str:
+    lines = [(each.code.co_filename, each.line, each.code.co_name, None) for each in reversed(frames[:_SHOWN_FRAMES])]
+    return "".join(traceback.StackSummary.from_list(lines).format()).rstrip()
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+def _is_standard(frame: Frame) -> bool:
+    return frame.module.partition(".")[0] in sys.stdlib_module_names or frame.module == "__rankwise_server__"
 
 
-def _is_standard(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in sys.stdlib_module_names or _module(frame) == "__rankwise_server__"
-
-
-def _innermost_module(frames: list[FrameType]) -> str:
-    return next((_module(frame) for frame in frames if not _is_standard(frame)), "")
+def _innermost_module(frames: list[Frame]) -> str:
+    return next((frame.module for frame in frames if not _is_standard(frame)), "")

@@ -22,8 +22,8 @@ class TrainingState:
     every method is collective, so callers use them on all ranks, in the same order.
     """
 
-    hides_gradients = False
-    """True where ``parameter.grad`` is None on some ranks after backward, as if the parameter were unused."""
+    gathers_gradients_on_read = False
+    """True where the first read of a ``parameter.grad`` after backward is collective, and fetches them all."""
 
     def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         self.module = module

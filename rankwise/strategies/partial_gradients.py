@@ -20,8 +20,13 @@ def refuse_optimizers(optimizers: Sequence[Optimizer], kinds: Any, strategy: str
             )
 
 
-def clip_by_norm(collective: Collective, parts: Sequence[tuple[list[Tensor], int]], limit: float) -> None:
-    """Clip by the norm over all ranks. Each part is this rank's gradients, and how many ranks hold those same ones."""
+def clip_by_norm(
+    collective: Collective, parts: Sequence[tuple[list[Tensor], int]], limit: float, *, uncounted: Sequence[Tensor] = ()
+) -> None:
+    """Clip by the norm over all ranks. Each part is this rank's gradients, and how many ranks hold those same ones.
+
+    ``uncounted`` are scaled too, but another rank counts them.
+    """
     squares = torch.zeros((), dtype=torch.float64, device=collective.device)
     for gradients, copies in parts:
         if gradients:
@@ -32,6 +37,7 @@ def clip_by_norm(collective: Collective, parts: Sequence[tuple[list[Tensor], int
     factor = (limit / (squares.sqrt() + 1e-6)).clamp(max=1.0)
     for gradients, _ in parts:
         _multiply(gradients, factor)
+    _multiply(list(uncounted), factor)
 
 
 def clip_by_value(gradients: Sequence[Tensor], limit: float) -> None:

@@ -1,15 +1,23 @@
+import copy
 import warnings
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from rankwise.errors import ConfigurationError
+import rankwise
+from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.precision import Precision
 from rankwise.strategies import FairScale
 from tests.strategies.sharded_training import (
+    QUIET,
     Net,
+    OneProcess,
     assert_as_in_one_process,
+    assert_same,
     batch,
     on_ranks,
     seeded,
@@ -17,6 +25,8 @@ from tests.strategies.sharded_training import (
     train,
     trained_weights,
 )
+
+BOTH = pytest.mark.parametrize("strategy", ["ddp_sharded", "ddp_sharded_find_unused_parameters_false"])
 
 
 def scheduled_loop(strategy):
@@ -38,7 +48,7 @@ def scheduled_loop(strategy):
     return model.state_dict(), steps
 
 
-@pytest.mark.parametrize("strategy", ["ddp_sharded", "ddp_sharded_find_unused_parameters_false"])
+@BOTH
 def test_schedulers_and_hooks_on_the_users_optimizer_work(strategy):
     assert_as_in_one_process(strategy, scheduled_loop, devices=3)
 
@@ -82,7 +92,7 @@ def mixed_dtypes():
     return net
 
 
-@pytest.mark.parametrize("strategy", ["ddp_sharded", "ddp_sharded_find_unused_parameters_false"])
+@BOTH
 def test_parameters_of_several_dtypes_travel_without_buckets(strategy):
     assert_as_in_one_process(strategy, trained_weights, mixed_dtypes, clip_norm=0.3)
 
@@ -106,3 +116,110 @@ def test_sparse_gradients_are_refused():
 def test_a_bad_argument_is_refused():
     with pytest.raises(ConfigurationError, match="not a boolean"):
         FairScale(find_unused_parameters="no")
+
+
+def gradients_of(model):
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def reading_loop(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    seen = []
+    for step in range(3):
+        strategy.backward(model(*batch(strategy, step)))
+        _ = list(model.parameters())[strategy.rank].grad  # ranks need not start with the same one
+        seen.append(gradients_of(model))
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.4))
+        if step == 1:  # onto gradients that were read and changed
+            strategy.backward(model(*batch(strategy, 7)))
+            model.gate.zero_grad()
+        if step == 2:
+            model(*batch(strategy, 8)).backward()
+        strategy.step(optimizer, clip_norm=0.3)
+    return model.state_dict(), seen
+
+
+@BOTH
+def test_gradients_read_after_backward_are_whole_and_changes_count(strategy):
+    assert_as_in_one_process(strategy, reading_loop, devices=3)
+
+
+def moments_after_reading(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    strategy.backward(model(*batch(strategy, 0)))
+    twin = copy.deepcopy(model)
+    if strategy.rank == 0:
+        assert gradients_of(twin) == {}  # and no other rank is needed for that
+    names = set(gradients_of(model))
+    strategy.step(optimizer)
+    assert {type(each) for each in model.parameters()} == {nn.Parameter}
+    return names, [name for name, each in model.named_parameters() if optimizer.state.get(each)]
+
+
+def test_reading_gradients_leaves_each_moment_on_one_rank():
+    (names, first), (_, second) = on_ranks("ddp_sharded", moments_after_reading)
+    assert first
+    assert second
+    assert sorted(first + second) == sorted(names)
+
+
+def read_on_rank_zero(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    strategy.backward(model(*batch(strategy, 0)))
+    if strategy.rank == 0:
+        print(model.embed.weight.grad)
+    strategy.step(optimizer, clip_norm=1.0)
+
+
+def test_a_read_on_one_rank_alone_is_an_error_that_shows_the_line():
+    with pytest.raises(RankwiseError, match=r"reading gradients.*print\(model.embed.weight.grad\)"):
+        on_ranks("ddp_sharded", read_on_rank_zero)
+
+
+class Norms(pl.LightningModule):
+    """Notes gradient norms on rank zero alone in the hook, and on all ranks around clipping."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.net = Net()
+        self.register_buffer("norms", torch.zeros(3))
+
+    def norm(self):
+        return nn.utils.get_total_norm(gradients_of(self).values())
+
+    def on_after_backward(self):
+        if self.global_rank == 0:
+            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+            self.norms[0] += self.norm() / (scaler.get_scale() if scaler else 1)
+
+    def training_step(self, rows):
+        optimizer = self.optimizers()
+        self.manual_backward(self.net(*rows))
+        if self.trainer.precision == "16-mixed":
+            self.trainer.precision_plugin.unscale_gradients(optimizer)
+        self.norms[1] += nn.utils.clip_grad_norm_(self.parameters(), 0.3)
+        self.clip_gradients(optimizer, 0.2, "norm")
+        self.norms[2] += self.norm()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [
+        ("32-true", 1e-5),
+        (Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0}), 5e-3),
+    ],
+    ids=["32-true", "16-mixed"],
+)
+def test_gradients_are_whole_after_manual_backward(precision, tolerance):
+    rows, expected, found = TensorDataset(*batch(OneProcess, 0)), seeded(Norms), seeded(Norms)
+    flags = {"accelerator": "cpu", "max_epochs": 1} | QUIET
+    pl.Trainer(**flags).fit(expected, DataLoader(rows, 4))
+    trainer = rankwise.Trainer(strategy="ddp_sharded_spawn", devices=2, precision=precision, **flags)
+    trainer.fit(found, DataLoader(rows, 2))
+    assert_same(found.state_dict(), expected.state_dict(), tolerance)

@@ -51,7 +51,7 @@ class Wide(nn.Sequential):
 def elements_held(strategy):
     model, optimizer = strategy.setup(Wide, adam)
     strategy.backward(model(torch.ones(2, 30)).sum())
-    gradients = sum(held(p.grad) for p in model.parameters())
+    gradients = sum(held(torch.Tensor.grad.__get__(p)) for p in model.parameters())  # p.grad may gather
     strategy.step(optimizer)
     moments = sum(held(state["exp_avg"]) for state in optimizer.state.values())
     return sum(held(p) for p in model.parameters()), gradients, moments

@@ -20,6 +20,14 @@ def exposed(bridge: Bridge, optimizers: Sequence[Optimizer], hook: str) -> Abstr
     return nullcontext()
 
 
+def gather_ahead_of(bridge: Bridge, hook: str) -> None:
+    """So that the hook may read gradients on one rank alone."""
+    state = bridge.core.state
+    if state.gathers_gradients_on_read and _has_reader(bridge, hook):
+        for parameter in state.module.parameters():
+            state.read_gradient(parameter)
+
+
 def _has_reader(bridge: Bridge, hook: str) -> bool:
     is_overridden = bridge.namespace.module("utilities.model_helpers").is_overridden
     module = bridge.lightning_module

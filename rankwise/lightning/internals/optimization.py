@@ -102,11 +102,8 @@ def call_hooks(bridge: Bridge, name: str, *args: Any) -> None:
 
 
 def after_backward(bridge: Bridge) -> None:
-    core, hook = bridge.core, "on_after_backward"
-    # While accumulating, each rank has its own whole gradient. Scaled ones must stay where clipping can unscale them.
-    is_partial = core.state.hides_gradients and core.syncing and core.scaler is None
-    with gradients.exposed(bridge, core.optimizers, hook) if is_partial else nullcontext():
-        call_hooks(bridge, hook)
+    gradients.gather_ahead_of(bridge, "on_after_backward")
+    call_hooks(bridge, "on_after_backward")
 
 
 def before_step(bridge: Bridge, optimizer: Optimizer) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from rankwise.collectives import Collective
 from rankwise.containers import to_device
 from rankwise.strategies.engine import parameters_of
+from rankwise.strategies.fairscale.whole_gradients import WholeGradients
 
 # Over all owners. Small gradients travel together in buckets, which every rank keeps allocated.
 _BUCKET_ELEMENTS = 2**24
@@ -26,6 +28,7 @@ class Partition:
 
     def __init__(self, collective: Collective, optimizers: Sequence[Optimizer]) -> None:
         self.owners: dict[Tensor, int] = {}
+        self.whole_gradients = WholeGradients(self.owners, collective)
         self._collective, self._optimizers = collective, optimizers
         self._shards: list[Any] = []
         self._shard_of: dict[Tensor, Any] = {}
@@ -107,6 +110,7 @@ class Partition:
 
     def _undo_mean(self, *_: Any) -> None:
         """A gradient that was reduced and not zeroed becomes the ranks' sum, since it is about to be divided again."""
+        self.whole_gradients.withdraw()
         for parameter in self._reduced:
             if parameter.grad is not None:
                 parameter.grad.mul_(self._collective.size)
@@ -164,6 +168,7 @@ class Partition:
                 self._reduced.append(parameter)
             else:
                 parameter.grad = None
+        self.whole_gradients.offer(compress(self._parameters, expected))
 
     # Weights.
 
@@ -180,6 +185,7 @@ class Partition:
 
     def dissolve(self) -> None:
         """Leave ordinary parameters, each with memory of its own. Does not communicate."""
+        self.whole_gradients.withdraw()
         self._remove_hooks()
         for parameter in self.owners:
             parameter.data = parameter.data.clone()

@@ -17,6 +17,7 @@ from rankwise.strategies import partial_gradients
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers, parameters_of
 from rankwise.strategies.fairscale.partition import Partition
+from rankwise.strategies.fairscale.whole_gradients import stored_gradient
 from rankwise.strategies.needs import Needs, Package
 
 
@@ -85,20 +86,40 @@ class FairScale(Strategy):
         self._partition.reduce()
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self._partition.whole_gradients.offer(parameters_of(optimizer))  # also those that an earlier step has used
         if self.scaler is None:
             return
-        gradients = _gradients_of(optimizer)
-        anywhere = torch.tensor(len(gradients), device="cpu")
+        own, copies = self._gradients_of(optimizer)
+        anywhere = torch.tensor(len(own), device="cpu")
         self.collective.reduce_(anywhere, "max")
         if anywhere:  # a skipped batch has none, and no step
-            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [gradients])
+            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [own, copies])
 
     def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
         # Not OSS.clip_grad_norm: it keeps for good the list of parameters that had a gradient when it first ran.
+        own, copies = self._gradients_of(optimizer)
         if norm is not None:
-            partial_gradients.clip_by_norm(self.collective, [(_gradients_of(optimizer), 1)], norm)
+            partial_gradients.clip_by_norm(self.collective, [(own, 1)], norm, uncounted=copies)
         elif value is not None:
-            partial_gradients.clip_by_value(_gradients_of(optimizer), value)
+            partial_gradients.clip_by_value(own + copies, value)
+
+    def _gradients_of(self, optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that this rank owns, and its copies of others', which a user's read has made."""
+        own: list[Tensor] = []
+        copies: list[Tensor] = []
+        for parameter in parameters_of(optimizer):
+            if (gradient := stored_gradient(parameter)) is not None and gradient.numel():
+                (own if self._partition.owners.get(parameter) in (None, self.rank) else copies).append(gradient)
+        return own, copies
+
+    def update(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None, before_step: Callable[[], None], **kwargs: Any
+    ) -> Any:
+        def leave_gradients_to_owners() -> None:
+            before_step()
+            self._partition.whole_gradients.withdraw(parameters_of(optimizer))
+
+        return super().update(optimizer, closure, leave_gradients_to_owners, **kwargs)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         loss = super().optimizer_step(optimizer, closure, **kwargs)
@@ -120,7 +141,7 @@ class FairScale(Strategy):
 
 
 class _OwnedState(PartitionedState):
-    hides_gradients = True
+    gathers_gradients_on_read = True
 
     def __init__(
         self, module: nn.Module, optimizers: Sequence[Optimizer], owners: Mapping[Tensor, int], collective: Collective
@@ -135,19 +156,6 @@ class _OwnedState(PartitionedState):
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
         self.module.load_state_dict(weights, strict=strict)
 
-    def read_gradient(self, parameter: Tensor) -> Tensor | None:
-        owner = self._owners.get(parameter)
-        if owner is None:
-            return parameter.grad
-        if not self._collective.broadcast(parameter.grad is not None, owner):
-            return None
-        whole = torch.empty_like(parameter) if parameter.grad is None else parameter.grad.clone()
-        self._collective.broadcast_(whole, owner)
-        return whole
-
-    def write_gradient(self, parameter: Tensor, value: Tensor | None) -> None:
-        parameter.grad = value if self._owners.get(parameter) in (None, self._collective.rank) else None
-
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
         owner = self._owners.get(parameter)
         moments = super().read_moments(optimizer, parameter)
@@ -156,7 +164,3 @@ class _OwnedState(PartitionedState):
     def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
         if self._owners.get(parameter) in (None, self._collective.rank):
             super().write_moments(optimizer, parameter, moments)
-
-
-def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
-    return [each.grad for each in parameters_of(optimizer) if each.grad is not None and each.numel()]

@@ -147,9 +147,6 @@ def assert_resumes_alike(paths, weights, devices=1, rewinds=False, **options):
             if rewinds:
                 assert done - 3 <= len(unbroken) - len(found) <= done, path
                 done = len(unbroken) - len(found)
-                unbroken, found = (
-                    [event[:2] if event[0] == "epoch" else event for event in run] for run in (unbroken, found)
-                )
             assert found == unbroken[done:], path
         assert torch.equal(resumed, weights), path
 
@@ -227,6 +224,7 @@ def test_a_save_after_an_exception_on_one_device_repeats_only_the_unfinished_ste
         trainer.fit(module)
     trainer.save_checkpoint("crashed.ckpt")
     assert torch.equal(fit("second", resume="crashed.ckpt")[1], weights)
+    assert events("second") == events("unbroken")[len(events("first")) - 1 :]  # the epoch's logged mean too
 
 
 def test_a_resumed_fit_can_be_resumed():

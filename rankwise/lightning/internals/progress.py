@@ -31,6 +31,8 @@ class Moment(NamedTuple):
     loaders: list[Any]
     """A ``Point`` for each reader or, once the epoch's data is over, its ``Position``."""
     random: Any
+    carried: list[dict[str, Any]]
+    logged: list[totals.Running]
 
 
 class Progress:
@@ -49,7 +51,7 @@ class Progress:
         self._ready_before = 0
         self._resumed_marks: list[Any] = []
         self._resumed_cycled: list[bool] = []
-        self._stopped: tuple[Moment, list[dict[str, Any]]] | None = None
+        self._stopped: Moment | None = None
         self._random_at_stop: Any = None
         patches.around(fit_loop, "on_advance_start", self._start_epoch)
         patches.around(loop, "advance", self._advance)
@@ -102,7 +104,7 @@ class Progress:
         if stops and self.stage == BATCH_OVER and not self._loop._num_ready_batches_reached():
             # Lightning now counts the epoch as done, though its data is not.
             moment = self._moment()
-            self._stopped = moment._replace(counters=moment.counters | {"stopped": True}), self._totals()
+            self._stopped = moment._replace(counters=moment.counters | {"stopped": True})
         totals.add(self._loop._results, self.carried, self._core.device)
         self.stage, self.carried, self._random_at_stop = EPOCH_HOOKS, [], None
         stock()
@@ -135,7 +137,8 @@ class Progress:
             loaders = [reader.point(mark) for reader, mark in zip(readers, marks, strict=True)]
         else:
             loaders = [reader.position(Point(reader.mark), epoch_over=True) for reader in readers]
-        return Moment(counters, loaders, self._random_at_stop or randomness.capture(self._core.device))
+        random = self._random_at_stop or randomness.capture(self._core.device)
+        return Moment(counters, loaders, random, self.carried, totals.hold(loop._results))
 
     def _moment(self) -> Moment:
         loop, before = self._loop, self._before_step
@@ -145,14 +148,11 @@ class Progress:
                 return before
         return self._now()
 
-    def _totals(self) -> list[dict[str, Any]]:
-        return self.carried + totals.read(self._loop._results)
-
     def entry(self) -> dict[str, Any] | None:
         """Collective: what a checkpoint holds for data. None before training has begun."""
         if self.stage is None:
             return None
-        moment, logged = self._stopped or (self._moment(), self._totals())
+        moment = self._stopped or self._moment()
         counters, val_loop = moment.counters, self._loop.val_loop
         epochs = counters["epoch"] + (counters["stage"] != EPOCH_OVER)
         loaders: list[Position] = [
@@ -165,7 +165,7 @@ class Progress:
             self._core,
             loaders,
             moment.random,
-            totals=logged if counters["stage"] in MID_EPOCH else [],
+            totals=moment.carried + totals.as_plain_values(moment.logged) if counters["stage"] in MID_EPOCH else [],
             metrics={name: value.item() for name, value in metrics.items() if _is_number(value)},
         )
         evaluation = driver_of(val_loop)

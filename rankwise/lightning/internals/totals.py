@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 
 
-def read(results: Any) -> list[dict[str, Any]]:
-    """This rank's totals so far, as plain values."""
+class Running(NamedTuple):
+    key: str
+    meta: Any
+    value: Any
+    rows: Any
+
+
+def hold(results: Any) -> list[Running]:
+    """This rank's totals so far. Cheap enough for every step: Lightning replaces these tensors and never edits them."""
+    return [
+        Running(key, item.meta, item.value, item.cumulated_batch_size if item.meta.is_mean_reduction else 1)
+        for key, item in results.items()
+        if item.is_tensor and item.meta.on_epoch and item.update_called and not item.has_reset
+    ]
+
+
+def as_plain_values(held: list[Running]) -> list[dict[str, Any]]:
     found = []
-    for key, item in results.items():
-        meta = item.meta
-        if item.is_tensor and meta.on_epoch and item.update_called and not item.has_reset and meta.sync.group is None:
-            count = int(item.cumulated_batch_size) if meta.is_mean_reduction else 1
+    for key, meta, value, rows in held:
+        if meta.sync.group is None and (count := int(rows)):
             options = {name: getattr(meta, name) for name in _OPTIONS} | {
                 "reduce_fx": meta.reduce_fx.__name__,
                 "sync_dist": meta.sync.should,
                 "rank_zero_only": meta.sync.rank_zero_only,
             }
-            if count:
-                total = {"key": key, "fx": meta.fx, "name": meta.name, "value": float(item.value) / count}
-                found.append(total | {"count": count, "options": options})
+            total = {"key": key, "fx": meta.fx, "name": meta.name, "value": float(value) / count}
+            found.append(total | {"count": count, "options": options})
     return found
 
 

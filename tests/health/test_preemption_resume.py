@@ -23,6 +23,7 @@ from tests.clusters.job import (
     assert_bit_equal,
     elsewhere,
     fit,
+    make_trainer,
     note,
     noted,
     rows,
@@ -151,6 +152,26 @@ def test_each_fit_of_a_script_resumes_its_own(scheduler):
     scheduler.start(job=41, requeues=1)
     assert rows_trained_by(max_epochs=1) == ROWS  # it had saved nothing
     assert rows_trained_by() == len(EVERY_ROW) - 3 * BATCH
+
+
+class Trial(Model):
+    def __init__(self, search, name="trial"):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def test_resuming_with_other_hyperparameters_names_them(scheduler, recwarn):
+    def run_trial(rate, *callbacks):
+        make_trainer(*callbacks).fit(Trial({"rate": rate, "depth": 2}), DataLoader(rows(), BATCH, shuffle=True))
+        return [str(warning.message) for warning in recwarn if "hyperparameters" in str(warning.message)]
+
+    with pytest.raises(Preempted):
+        run_trial(0.1, Event("SIGUSR1"))
+    scheduler.start(job=41, requeues=1)
+    assert run_trial(0.1) == []
+    scheduler.start(job=41, requeues=2)
+    (message,) = run_trial(0.3)
+    assert "(search.rate was 0.1 and is 0.3)" in message
 
 
 def test_a_fit_that_stopped_early_stays_stopped(scheduler):

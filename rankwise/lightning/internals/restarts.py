@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rankwise.health import lineage
@@ -57,6 +57,7 @@ class Restarts:
                 if self._bridge.broadcast(lineage.descends(self._layout, checkpoint.get("rankwise", {}).get("origin"))):
                     instead = f", in place of ckpt_path={checkpoint_path}" if checkpoint_path else ""
                     rank_zero_info("This job was restarted, and resumes from its own checkpoint %s%s.", path, instead)
+                    self._warn_of_other_hyperparameters(checkpoint, path)
                     self._trainer.should_stop = stopped_at is not None and checkpoint["global_step"] == stopped_at
                     return
                 self._connector._loaded_checkpoint = checkpoint = {}
@@ -68,6 +69,20 @@ class Restarts:
                     self._trainer.default_root_dir,
                 )
         stock(checkpoint_path, *args, **kwargs)
+
+    def _warn_of_other_hyperparameters(self, checkpoint: dict[str, Any], path: str) -> None:
+        """Not an error: a dated folder or the number of ranks may differ, and the job must not lose its progress."""
+        module = self._bridge.lightning_module
+        saved, now = _scalars(checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)), _scalars(module.hparams)
+        changes = [
+            f"{name} was {saved[name]} and is {now[name]}" for name in now if saved.get(name, now[name]) != now[name]
+        ]
+        if changes:
+            rank_zero_warn(
+                f"{path} was saved with other hyperparameters ({'; '.join(changes)}), and this fit goes on from its "
+                "weights and optimizer. If this is another trial of a search, seed the search, or give each set of "
+                "hyperparameters a default_root_dir of its own."
+            )
 
     def _open_ledger(self) -> tuple[list[str], int | None]:
         if not self._bridge.is_global_zero:
@@ -81,3 +96,10 @@ class Restarts:
         weights_only = args[0] if args else kwargs.get("weights_only")
         if self._ledger is not None and not weights_only:
             self._ledger.note_checkpoint(filepath)
+
+
+def _scalars(value: Any, name: str = "") -> dict[str, str]:
+    if isinstance(value, Mapping):
+        parts = (_scalars(value[key], f"{name}.{key}" if name else str(key)) for key in value)
+        return {path: text for part in parts for path, text in part.items()}
+    return {name: repr(value)} if isinstance(value, int | float | str) else {}

@@ -85,8 +85,11 @@ def _describe_directory(source: Location) -> str:
         )
     if "meta.pt" in names:
         return (
-            "it is a directory from Lightning's own FSDP or ModelParallel strategy. Convert it to one file first:\n"
-            f"  python -m lightning.pytorch.utilities.consolidate_checkpoint {folder} --output_file {file}"
+            "it is a sharded directory from one of Lightning's own strategies. Convert it to one file first.\n"
+            "From FSDPStrategy:\n"
+            f"  python -m lightning.pytorch.utilities.consolidate_checkpoint {folder} --output_file {file}\n"
+            "From ModelParallelStrategy, to load the weights with load_from_checkpoint:\n"
+            f"  python -m lightning.fabric.utilities.consolidate_checkpoint {folder} --output_file {file}"
         )
     inside = sorted(name for name in names if name.endswith(".ckpt"))
     hint = f"Did you mean {(source / inside[-1]).path!r}?" if inside else "Pass the checkpoint's own path."

@@ -2,6 +2,7 @@
 
 import pytest
 
+import rankwise
 from rankwise.registry import STRATEGIES
 from rankwise.testing import check_strategy
 
@@ -30,12 +31,21 @@ def checks_for(name):
     return None
 
 
+def check(_, name, devices):
+    return check_strategy(name, devices=devices, accelerator="cpu", only=checks_for(name), timeout=120)
+
+
 @pytest.mark.parametrize("devices", [2, 3])
 @pytest.mark.parametrize("name", distinct_names())
 def test_gives_the_result_of_one_process(name, devices):
+    """Two ranks start anew for each check. Three live through all of them, as a script's do, which is quicker too."""
     only = checks_for(name)
 
-    report = check_strategy(name, devices=devices, accelerator="cpu", only=only, timeout=120)
+    if devices == 2 or name.startswith("ddp_fork"):
+        report = check(None, name, devices)
+    else:
+        job = rankwise.connect(accelerator="cpu", devices=devices, launcher="spawn", timeout=120)
+        report = job.launch(check, name, devices)
 
     assert len(report.results) == (2 * len(only) if only else 15)
     if name.endswith("_false") or name in ("ddp", "ddp_fork"):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
 from rankwise.errors import ConfigurationError, RankwiseError
+from rankwise.health import activity
 from rankwise.precision import Precision
 from rankwise.strategies import FairScale
 from tests.strategies.sharded_training import (
@@ -152,6 +153,7 @@ def moments_after_reading(strategy):
         assert gradients_of(twin) == {}  # and no other rank is needed for that
     names = set(gradients_of(model))
     strategy.step(optimizer)
+    model(*batch(strategy, 1))
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     return names, [name for name, each in model.named_parameters() if optimizer.state.get(each)]
 
@@ -161,6 +163,53 @@ def test_reading_gradients_leaves_each_moment_on_one_rank():
     assert first
     assert second
     assert sorted(first + second) == sorted(names)
+
+
+def combining_loop(strategy):
+    model, optimizer = strategy.setup(partial(seeded, Net), sgd)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    strategy.backward(model(*batch(strategy, 0)))
+    kept = [each.grad for each in trained]
+    optimizer.zero_grad()
+    strategy.backward(model(*batch(strategy, 1)))
+    for parameter, earlier in zip(trained, kept, strict=True):
+        parameter.grad = parameter.grad - 0.5 * earlier
+    strategy.step(optimizer)
+    return model.state_dict()
+
+
+@BOTH
+def test_a_gradient_that_is_kept_outlasts_the_next_backward(strategy):
+    assert_as_in_one_process(strategy, combining_loop)
+
+
+def gathers():
+    return sum(count for each, count in activity.current().entered.items() if each.name == "reading gradients")
+
+
+def compiled_loop(strategy, clips):
+    """Rank 1 alone compiles again, while gradients wait to be read."""
+    model, optimizer = strategy.setup(partial(seeded, partial(nn.Linear, 3, 2)), sgd)
+    module = getattr(model, "module", model)
+    forward = torch.compile(lambda inputs: module(inputs).square().mean(), backend="eager")
+    clip = torch.compile(lambda: nn.utils.clip_grad_norm_(module.parameters(), 0.1), backend="eager")
+    for step in range(3):
+        strategy.backward(forward(torch.ones(2, 3)))
+        model.zero_grad()
+        strategy.backward(forward(torch.ones(2, 3)))
+        strategy.backward(forward(torch.ones(2 + step * strategy.rank, 3)))
+        if clips:
+            clip()
+        strategy.step(optimizer)
+    return model.state_dict(), gathers()
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_compiling_and_zeroing_fetch_nothing_but_compiled_code_that_reads_does(clips):
+    (expected, _), *_ = on_ranks("ddp", compiled_loop, clips, devices=1)
+    for weights, fetches in on_ranks("ddp_sharded", compiled_loop, clips):
+        assert_same(weights, expected)
+        assert fetches == 3 * clips
 
 
 def read_on_rank_zero(strategy):
@@ -177,13 +226,13 @@ def test_a_read_on_one_rank_alone_is_an_error_that_shows_the_line():
 
 
 class Norms(pl.LightningModule):
-    """Notes gradient norms on rank zero alone in the hook, and on all ranks around clipping."""
+    """Notes gradient norms on rank zero alone in the hook, and on all ranks around clipping and the step."""
 
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
         self.net = Net()
-        self.register_buffer("norms", torch.zeros(3))
+        self.register_buffer("norms", torch.zeros(4))
 
     def norm(self):
         return nn.utils.get_total_norm(gradients_of(self).values())
@@ -202,6 +251,7 @@ class Norms(pl.LightningModule):
         self.clip_gradients(optimizer, 0.2, "norm")
         self.norms[2] += self.norm()
         optimizer.step()
+        self.norms[3] += self.norm()
         optimizer.zero_grad()
 
     def configure_optimizers(self):

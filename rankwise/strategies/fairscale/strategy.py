@@ -59,6 +59,11 @@ class FairScale(Strategy):
         self._partition = Partition(self.collective, self.optimizers)
         self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
 
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self._partition.whole_gradients.withdraw_spent()  # so that the model meets its parameters' own classes
+        return super().forward(function, *args, **kwargs)
+
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         partition = self._partition
         partition.resume_accumulating()
@@ -119,7 +124,9 @@ class FairScale(Strategy):
             before_step()
             self._partition.whole_gradients.withdraw(parameters_of(optimizer))
 
-        return super().update(optimizer, closure, leave_gradients_to_owners, **kwargs)
+        loss = super().update(optimizer, closure, leave_gradients_to_owners, **kwargs)
+        self._partition.whole_gradients.offer(parameters_of(optimizer), spent=True)
+        return loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         loss = super().optimizer_step(optimizer, closure, **kwargs)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rankwise.health import lineage
 from rankwise.health.ledger import Ledger
+from rankwise.lightning.internals import hyperparameters
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -73,11 +74,7 @@ class Restarts:
     def _warn_of_other_hyperparameters(self, checkpoint: dict[str, Any], path: str) -> None:
         """Not an error: a dated folder or the number of ranks may differ, and the job must not lose its progress."""
         module = self._bridge.lightning_module
-        saved, now = _scalars(checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)), _scalars(module.hparams)
-        changes = [
-            f"{name} was {saved[name]} and is {now[name]}" for name in now if saved.get(name, now[name]) != now[name]
-        ]
-        if changes:
+        if changes := hyperparameters.changes(checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY), module.hparams):
             rank_zero_warn(
                 f"{path} was saved with other hyperparameters ({'; '.join(changes)}), and this fit goes on from its "
                 "weights and optimizer. If this is another trial of a search, seed the search, or give each set of "
@@ -96,10 +93,3 @@ class Restarts:
         weights_only = args[0] if args else kwargs.get("weights_only")
         if self._ledger is not None and not weights_only:
             self._ledger.note_checkpoint(filepath)
-
-
-def _scalars(value: Any, name: str = "") -> dict[str, str]:
-    if isinstance(value, Mapping):
-        parts = (_scalars(value[key], f"{name}.{key}" if name else str(key)) for key in value)
-        return {path: text for part in parts for path, text in part.items()}
-    return {name: repr(value)} if isinstance(value, int | float | str) else {}

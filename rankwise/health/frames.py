@@ -56,11 +56,14 @@ def of_thread(thread: int) -> list[Frame]:
 
 
 def _run_uninterrupted(*steps: Callable[[], object]) -> None:
-    """Run functions that are written in C, with the collector off and no other thread in between.
+    """Run functions that are written in C, with no collection and no other thread in between.
 
-    Threads switch only between bytecodes, and none runs here. So no other thread sees the collector off, passes that
-    on to a fork, or has its own ``gc.disable()`` undone.
+    Threads switch only between bytecodes, and none runs here, except in an audit hook. So no other thread sees the
+    collector off, passes that on to a fork, or has its own ``gc.disable()`` undone.
     """
+    if sys.version_info >= (3, 12):  # which also collects only between bytecodes
+        deque(map(_call, steps), maxlen=0)
+        return
     was_collecting: list[bool | None] = []
     pause = partial(was_collecting.extend, chain(_result_of(gc.isenabled), _result_of(gc.disable)))
     resume = compress([gc.enable], was_collecting)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import json
 import os
 import signal
@@ -26,6 +27,8 @@ from rankwise.health.preemption import Preempted
 from rankwise.health.probe import Probe
 from rankwise.health.watchdog import Keeper, Watchdog
 from rankwise.options import Options
+
+_STDERR = 2  # a notebook's sys.stderr is no file
 
 
 @dataclass
@@ -68,6 +71,8 @@ def supervised(seat: Seat, options: Options) -> Iterator[None]:
     if is_new:
         _process.earlier_error = getattr(sys, "last_value", None)
         atexit.register(leave)
+        if not faulthandler.is_enabled():  # after a crash, the last heartbeat is a second old and of one thread
+            faulthandler.enable(_STDERR, all_threads=False)
     watchdog.limits, watchdog.probe = limits, Probe(limits.world_size)
     if _process.hub is not None:
         _process.hub.limits = limits

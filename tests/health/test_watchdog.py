@@ -1,8 +1,10 @@
+import ctypes
 import os
 import re
 import signal
 import socket
 import sys
+import threading
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -107,6 +109,23 @@ class SavesAlone(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def read_a_null_pointer():
+    ctypes.string_at(0)
+
+
+def crash_in_a_thread(strategy):
+    if strategy.rank == 1:
+        threading.Thread(target=read_a_null_pointer).start()
+    strategy.barrier()
+    time.sleep(60)
+
+
+def test_a_crash_shows_the_stack_of_the_thread_that_crashed(capfd):
+    with pytest.raises(rankwise.RankFailedError, match="rank 1 was killed by SIGSEGV"):
+        launch(crash_in_a_thread)
+    assert "in read_a_null_pointer" in capfd.readouterr().err
 
 
 def test_a_checkpoint_saved_by_one_rank_names_the_line():

@@ -12,7 +12,7 @@ import lightning
 
 import rankwise
 from benchmarks.contenders import QUIET, Task
-from benchmarks.running import Samples
+from benchmarks.running import Samples, in_turn
 from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS
 
 WORKLOAD = WORKLOADS["transformer"]
@@ -49,7 +49,7 @@ def take_turns(job: rankwise.Strategy, rounds: int) -> Samples:
     samples: Samples = {name: defaultdict(list) for name in TRAINERS}
     launch_variables = dict(os.environ)
     for round_ in range(rounds):
-        for name in sorted(TRAINERS, reverse=round_ % 2 == 1):
+        for name in in_turn(TRAINERS, round_):
             os.environ.update(launch_variables)  # Lightning deletes WORLD_SIZE when it is done
             task = Phased()
             trainer = TRAINERS[name](strategy="ddp", accelerator="cpu", devices=job.world_size, max_epochs=1, **QUIET)

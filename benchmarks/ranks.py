@@ -1,6 +1,6 @@
 """The program that each rank of a step benchmark runs: ``ranks.py GROUP ROUNDS OUT WORKLOAD...``.
 
-All contenders take turns in the same processes, in an order that rotates, so that drift hits them alike.
+All contenders take turns in the same processes.
 """
 
 import gc
@@ -17,15 +17,16 @@ import torch.distributed as dist
 
 import rankwise
 from benchmarks import contenders
+from benchmarks.running import in_turn
 from benchmarks.workloads import WORKLOADS, Workload
 
 
 def take_turns(group: dict[str, Callable[[Workload], float]], rounds: int, out: str, workloads: list[str]) -> None:
     times: dict[str, dict[str, list[float]]] = {workload: {name: [] for name in group} for workload in workloads}
-    names, launch_variables = list(group), dict(os.environ)
+    launch_variables = dict(os.environ)
     for round_ in range(rounds):
         for workload in workloads:
-            for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
+            for name in in_turn(group, round_):
                 os.environ.update(launch_variables)  # Lightning deletes WORLD_SIZE when it is done
                 torch.manual_seed(0)
                 gc.collect()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ Samples = dict[str, dict[str, list[float]]]
 
 SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
 _ROOT = Path(__file__).parent.parent
+
+
+def in_turn(contenders: Iterable[str], round_: int) -> list[str]:
+    """An order that rotates with each round, so that drift hits all contenders alike."""
+    names = list(contenders)
+    first = round_ % len(names)
+    return names[first:] + names[:first]
 
 
 def _run(module: str, arguments: list[str], rank_variables: list[dict[str, str]]) -> Any:
@@ -64,7 +72,7 @@ def launch_times(rounds: int) -> Samples:
     samples: Samples = {case: {"Lightning": [], "rankwise": []} for case in cases}
     for round_ in range(rounds):
         for case, (strategy, figure) in cases.items():
-            for library in sorted(samples[case], reverse=round_ % 2 == 1):
+            for library in in_turn(samples[case], round_):
                 samples[case][library].append(
                     _script(library, 1, {}, strategy=strategy, devices=2, max_epochs=1)[figure]
                 )

@@ -85,8 +85,6 @@ class WholeGradients:
         for parameter, kind in unread.items():
             parameter.__class__ = kind
         owners = {parameter: owner for parameter, owner in self._owners.items() if parameter in unread}
-        if not owners:
-            return
         collective = self._collective
         with operation("reading gradients", sealed=True):
             here = [owner == collective.rank and parameter.grad is not None for parameter, owner in owners.items()]

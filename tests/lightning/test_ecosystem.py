@@ -155,7 +155,7 @@ class ClipsAfterBackward(Model):
             torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
 
 
-@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "ddp_sharded"])
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2", "ddp_sharded"])
 def test_gradients_are_whole_after_the_last_backward_of_a_step(strategy):
     model, flags = ClipsAfterBackward(), {"max_epochs": 1, "accumulate_grad_batches": 2}
     two_ranks(strategy, **flags).fit(model, loader(2))

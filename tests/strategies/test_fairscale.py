@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import rankwise
 from rankwise.errors import ConfigurationError, RankwiseError
 from rankwise.health import activity
-from rankwise.precision import Precision
 from rankwise.strategies import FairScale
 from tests.strategies.sharded_training import (
     QUIET,
+    SCALED_BY_64,
     Net,
     OneProcess,
     assert_as_in_one_process,
@@ -190,7 +190,7 @@ def gathers():
 def compiled_loop(strategy, clips):
     """Rank 1 alone compiles again, while gradients wait to be read."""
     model, optimizer = strategy.setup(partial(seeded, partial(nn.Linear, 3, 2)), sgd)
-    module = getattr(model, "module", model)
+    module = model.module
     forward = torch.compile(lambda inputs: module(inputs).square().mean(), backend="eager")
     clip = torch.compile(lambda: nn.utils.clip_grad_norm_(module.parameters(), 0.1), backend="eager")
     for step in range(3):
@@ -260,10 +260,7 @@ class Norms(pl.LightningModule):
 
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
-    [
-        ("32-true", 1e-5),
-        (Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0}), 5e-3),
-    ],
+    [("32-true", 1e-5), (SCALED_BY_64, 5e-3)],
     ids=["32-true", "16-mixed"],
 )
 def test_gradients_are_whole_after_manual_backward(precision, tolerance):

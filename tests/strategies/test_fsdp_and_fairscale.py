@@ -18,6 +18,7 @@ from rankwise.strategies import FSDP, FairScale
 from tests.strategies.sharded_training import (
     QUIET,
     ROWS,
+    SCALED_BY_64,
     Block,
     Net,
     OneProcess,
@@ -170,8 +171,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
     for step in (0, 2):
         reference(*batch(OneProcess, step)).backward()
         OneProcess().step(optimizer, clip_norm=0.5)
-    precision = Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0})
-    for weights, scale in on_ranks(engine, overflowing_loop, precision=precision):
+    for weights, scale in on_ranks(engine, overflowing_loop, precision=SCALED_BY_64):
         assert scale == 32
         assert_same(weights, reference.state_dict(), 1e-3)  # also checks that the weights are float32
 
@@ -186,8 +186,7 @@ def skipping_loop(strategy):
 
 
 def test_a_step_without_gradients_is_skipped_under_loss_scaling(engine):
-    precision = Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0})
-    for weights in on_ranks(engine, skipping_loop, precision=precision):
+    for weights in on_ranks(engine, skipping_loop, precision=SCALED_BY_64):
         assert_same(weights, skipping_loop(OneProcess()), 1e-3)
 
 

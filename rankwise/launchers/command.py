@@ -74,13 +74,15 @@ def _was_started_by_a_shell(script: str) -> bool:
 def _for_hydra_job(arguments: Sequence[str], folder: str) -> list[str]:
     """A single run with this job's overrides and output folder, whether or not this job is part of a sweep."""
     config = sys.modules["hydra.core.hydra_config"].HydraConfig.get()
-    kept = [
-        word
-        for before, word in pairwise(["", *arguments])
-        if before in _HYDRA_PATH_FLAGS
-        or word not in sys.argv
-        or not (word in ("-m", "--multirun") or _is_override(word))
-    ]
+    kept: list[str] = []
+    seen_by_hydra = sys.argv[1:]
+    # From the end and once each: an earlier "-m" is that of `rankwise run`.
+    for before, word in reversed(list(pairwise(["", *arguments]))):
+        is_replaced = before not in _HYDRA_PATH_FLAGS and (word in ("-m", "--multirun") or _is_override(word))
+        if is_replaced and word in seen_by_hydra:
+            seen_by_hydra.remove(word)
+        else:
+            kept.insert(0, word)
     added_by_script = [word for word in sys.argv[1:] if word not in arguments]
     overrides = [
         override

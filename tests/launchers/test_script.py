@@ -137,14 +137,21 @@ HYDRA_SCRIPT = """
 
 
 @pytest.mark.parametrize(
-    ("arguments", "rates"), [(["rate=2"], [2]), (["-m", "rate=2,3"], [2, 3])], ids=["run", "multirun"]
+    ("program", "arguments", "rates"),
+    [
+        (["train.py"], ["rate=2"], [2]),
+        (["train.py"], ["-m", "rate=2,3"], [2, 3]),
+        (["-m", "rankwise", "run", "train.py"], ["rate=2"], [2]),
+        (["-m", "rankwise", "run", "-m", "train"], ["-m", "rate=2,3"], [2, 3]),
+    ],
+    ids=["run", "multirun", "rankwise run", "rankwise run -m, multirun"],
 )
-def test_hydra_gives_every_rank_the_same_folder_and_overrides(arguments, rates):
+def test_hydra_gives_every_rank_the_same_folder_and_overrides(program, arguments, rates):
     Path("it's here").mkdir()
     os.chdir("it's here")
     Path("config.yaml").write_text("rate: 1\n")
     write_script(HYDRA_SCRIPT)
-    run(sys.executable, "train.py", "-cn", "config", *arguments, "+name='a, b'", "hydra.job.chdir=true")
+    run(sys.executable, *program, "-cn", "config", *arguments, "+name='a, b'", "hydra.job.chdir=true")
     folders = sorted(log.parent.resolve() for log in Path().rglob("train.log"))
     assert len(folders) == len(rates)
     for folder, rate in zip(folders, rates, strict=True):

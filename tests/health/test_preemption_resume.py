@@ -61,7 +61,7 @@ def rows_trained_by(*args, **kwargs):
         ({"call": 10}, {"max_epochs": None, "max_steps": 20}),
         ({"call": 20}, {}),
         ({"call": 2, "hook": "on_validation_batch_start"}, {"validate": True, "val_check_interval": 4}),
-        ({"call": 2, "hook": "on_validation_batch_start"}, {"validate": True}),
+        ({"call": 1, "hook": "on_validation_epoch_end"}, {"validate": True}),
         ({"call": 1, "hook": "on_fit_start"}, {}),
     ],
     ids=[
@@ -72,7 +72,7 @@ def rows_trained_by(*args, **kwargs):
         "max_steps",
         "last step",
         "validation",
-        "last validation",
+        "validation end",
         "set-up",
     ],
 )

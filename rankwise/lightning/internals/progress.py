@@ -13,6 +13,7 @@ from rankwise.data.reader import Point, Position, Reader
 from rankwise.lightning.internals import totals
 from rankwise.lightning.internals.fetching import current_fetch, driver_of
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.validation import ValidationGivenUp
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
@@ -33,6 +34,7 @@ class Moment(NamedTuple):
     random: Any
     carried: list[dict[str, Any]]
     logged: list[totals.Running]
+    evaluation_warm: bool
 
 
 class Progress:
@@ -52,9 +54,11 @@ class Progress:
         self._resumed_marks: list[Any] = []
         self._resumed_cycled: list[bool] = []
         self._stopped: Moment | None = None
+        """The moment to save, where the loop has gone past it on its way out."""
         self._random_at_stop: Any = None
         patches.around(fit_loop, "on_advance_start", self._start_epoch)
         patches.around(loop, "advance", self._advance)
+        patches.around(loop.val_loop, "run", self._validate)
         patches.around(loop.val_loop, "_on_evaluation_end", self._end_validation)
         patches.around(loop, "on_advance_end", self._end_batch)
         patches.around(fit_loop, "on_advance_end", self._end_epoch)
@@ -78,6 +82,14 @@ class Progress:
             stock(fetcher)
         except StopIteration:
             self.stage = stage
+            raise
+
+    def _validate(self, stock: Callable[[], Any]) -> Any:
+        before = self._moment() if self.stage == TRAINED else None
+        try:
+            return stock()
+        except ValidationGivenUp:
+            self._stopped = before
             raise
 
     def _end_validation(self, stock: Callable[[], None]) -> None:
@@ -138,7 +150,9 @@ class Progress:
         else:
             loaders = [reader.position(Point(reader.mark), epoch_over=True) for reader in readers]
         random = self._random_at_stop or randomness.capture(self._core.device)
-        return Moment(counters, loaders, random, self.carried, totals.hold(loop._results))
+        evaluation = driver_of(loop.val_loop)
+        warm = self.evaluation_was_warm or (evaluation is not None and any(each.is_warm for each in evaluation.readers))
+        return Moment(counters, loaders, random, self.carried, totals.hold(loop._results), warm)
 
     def _moment(self) -> Moment:
         loop, before = self._loop, self._before_step
@@ -153,7 +167,7 @@ class Progress:
         if self.stage is None:
             return None
         moment = self._stopped or self._moment()
-        counters, val_loop = moment.counters, self._loop.val_loop
+        counters = moment.counters
         epochs = counters["epoch"] + (counters["stage"] != EPOCH_OVER)
         loaders: list[Position] = [
             (reader.position(at) if isinstance(at, Point) else at) | {"name": name_of(reader.loader), "epochs": epochs}
@@ -168,9 +182,7 @@ class Progress:
             totals=moment.carried + totals.as_plain_values(moment.logged) if counters["stage"] in MID_EPOCH else [],
             metrics={name: value.item() for name, value in metrics.items() if _is_number(value)},
         )
-        evaluation = driver_of(val_loop)
-        warm = evaluation is not None and any(reader.is_warm for reader in evaluation.readers)
-        return entry | {"evaluation_warm": warm or self.evaluation_was_warm, "trainer": counters}
+        return entry | {"evaluation_warm": moment.evaluation_warm, "trainer": counters}
 
 
 def _is_number(value: Any) -> bool:

@@ -12,6 +12,7 @@ from rankwise.health.preemption import preempted
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.restarts import Restarts
 from rankwise.lightning.internals.stopping import Stopping
+from rankwise.lightning.internals.validation import Validation, ValidationGivenUp
 from rankwise.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class _Fit:
         self._stopping = Stopping(trainer, bridge, patches)
         self._is_set_up = False
         self._open_runs = 0
+        Validation(trainer, bridge, patches, lambda: self._is_between_steps and not self._is_tuning)
         patches.around(trainer, "_run_stage", self._run_stage)
         patches.around(trainer.fit_loop.epoch_loop, "on_advance_end", self._end_batch)
         patches.around(trainer.fit_loop, "on_advance_end", self._end_epoch)
@@ -48,12 +50,16 @@ class _Fit:
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop.epoch_loop
-        # A validation can outlast the grace period, so one that is due is left to the resumed run. One that has begun
-        # must end: callbacks swap averaged weights in for it, and a checkpoint would take those for the trained ones.
+        # A validation can outlast the grace period, so it is left to the resumed run.
         if self._must_leave and self._is_between_steps and loop._should_check_val_fx(fetcher):
             self._save_and_leave()
-        stock(fetcher)
-        if self._must_leave and self._is_between_steps and not loop._is_training_done:
+        try:
+            stock(fetcher)
+        except ValidationGivenUp:
+            has_stopped = True
+        else:
+            has_stopped = self._must_leave and self._is_between_steps and not loop._is_training_done
+        if has_stopped:
             self._save_and_leave()
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:

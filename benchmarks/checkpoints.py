@@ -1,6 +1,6 @@
-"""How far saving and loading a checkpoint raise each rank's peak memory (Linux).
+"""How far saving, loading and handing the model back raise each rank's peak memory (Linux).
 
-python benchmarks/checkpoints.py --millions 10 100 --strategies fsdp ddp
+python benchmarks/checkpoints.py --millions 10 100 --strategies fsdp deepspeed_stage_3 ddp
 """
 
 import argparse
@@ -62,11 +62,13 @@ def measure_memory(strategy, millions, path):
     save()  # pays for the imports
     held, saving = peak_of(lambda: save(model=model, optimizer=optimizer))
     _, loading = peak_of(lambda: strategy.load(path, model=model, optimizer=optimizer))
-    return strategy.gather_objects((held, saving, loading))
+    _, ending = peak_of(strategy.detach)
+    return strategy.gather_objects((held, saving, loading, ending))
 
 
 def report_memory(arguments, folder):
-    print("| parameters | strategy | format | held, MB | saving adds | loading adds |\n|---|---|---|---|---|---|")
+    print("| parameters | strategy | format | held, MB | saving adds | loading adds | the end adds |")
+    print("|---|---|---|---|---|---|---|")
     for millions in arguments.millions:
         for name in arguments.strategies:
             for kind in ("single", "sharded"):
@@ -85,7 +87,7 @@ def report_memory(arguments, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--millions", type=float, nargs="+", default=[10, 100], help="millions of parameters")
-    parser.add_argument("--strategies", nargs="+", default=["fsdp", "ddp"])
+    parser.add_argument("--strategies", nargs="+", default=["fsdp", "deepspeed_stage_3", "ddp"])
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--folder", help="the storage to measure; by default the temporary folder")
     arguments = parser.parse_args()

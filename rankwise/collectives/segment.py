@@ -62,9 +62,10 @@ class Segment:
     def open(cls, peers: Collective, payload_bytes: int, timeout: float) -> Segment | None:
         """Collective: a segment on every rank, or None on every rank where they cannot all share one."""
         total = _semaphores_bytes(peers.size) + payload_bytes
-        descriptor = _create(total) if peers.rank == 0 and _host() is not None else None
+        host = host_identity()
+        descriptor = _create(total) if peers.rank == 0 and host is not None else None
         try:
-            hosts, pids, descriptors = zip(*peers.gather_objects((_host(), os.getpid(), descriptor)), strict=True)
+            hosts, pids, descriptors = zip(*peers.gather_objects((host, os.getpid(), descriptor)), strict=True)
             if descriptors[0] is None or len(set(hosts)) > 1:
                 return None
             memory = _map(f"/proc/{pids[0]}/fd/{descriptors[0]}", total)
@@ -113,7 +114,7 @@ def _semaphores_bytes(size: int) -> int:
     return _round_count(size) * size * _SEMAPHORE_BYTES
 
 
-def _host() -> tuple[str, ...] | None:
+def host_identity() -> tuple[str, ...] | None:
     """Equal for processes that see each other's pids and lay semaphores out alike. None where we cannot share."""
     if sys.platform != "linux" or sys.maxsize < 2**32 or not hasattr(os, "memfd_create"):
         return None

@@ -84,7 +84,7 @@ def open_under_other_conditions(strategy):
     if strategy.rank == 1:
         segment._map = lambda path, size: None
     one_cannot_map = opened()
-    segment._host = lambda: (f"host{strategy.rank}",)
+    segment.host_identity = lambda: (f"host{strategy.rank}",)
     return strategy.gather_objects((spins_when_crowded, one_cannot_map, opened()))
 
 

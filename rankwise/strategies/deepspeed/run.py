@@ -24,6 +24,7 @@ from rankwise.strategies.deepspeed.state import ZeroState
 from rankwise.strategies.deepspeed.stepping import StandIn
 from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.engine import parameters_of
+from rankwise.strategies.mapped_weights import weights_on_cpu
 from rankwise.strategies.redirect import call_as_forward
 
 
@@ -118,18 +119,20 @@ class ZeroRun:
             self.engine.step()
         self.gradients.clear()
 
-    def end(self, *, communicate: bool, gather_moments: bool) -> TrainingState:
+    def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
         """Leave an ordinary module, and return the state that can still be saved."""
         module, stand_in = self._module, self.stand_in
         if self.gradients is not None:
             self.gradients.close()
         absent.unwatch(module)
         values = {}
-        if communicate:  # before destroy(), after which DeepSpeed's copies can no longer be read
-            if self._stage == 3:
-                self.engine.optimizer.empty_partition_cache()
-            # A model that needs stage 3 does not fit on the device.
-            values = self._weights.collect(torch.device("cpu") if self._stage == 3 else self._collective.device)
+        # Before destroy(), after which DeepSpeed's copies can no longer be read.
+        if communicate and self._stage == 3:  # such a model does not fit on the device
+            self.engine.optimizer.empty_partition_cache()
+            with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
+                values = self._weights.collect(keep)
+        elif communicate:
+            values = self._weights.collect(lambda whole: whole.to(self._collective.device, copy=True))
         if stand_in is not None:
             stand_in.let_go(keep_moments=communicate)
         self.state.close()
@@ -142,7 +145,7 @@ class ZeroRun:
             module.cpu()
         if stand_in is None:
             return TrainingState(module)
-        if communicate and not gather_moments:
+        if communicate and not fits_one_rank:
             return ZeroState(module, None, stand_in, None)
         for group in stand_in.optimizer.param_groups if communicate else ():
             for parameter in filter(stand_in.holds, group["params"]):

@@ -213,16 +213,16 @@ class DeepSpeed(Strategy):
         if self._reducer is not None:
             self._reducer.destroy()
             self._reducer = None
-        # The sharded format is for models whose optimizer state no rank can hold.
-        self._stop(failed=failed, gather_moments=self.plan.options.checkpoint_format != "sharded")
+        # The sharded format is for models whose state no rank can hold.
+        self._stop(failed=failed, fits_one_rank=self.plan.options.checkpoint_format != "sharded")
 
-    def _stop(self, *, failed: bool, gather_moments: bool) -> None:
+    def _stop(self, *, failed: bool, fits_one_rank: bool) -> None:
         run, self._run = self._run, None
         if run is not None:
             if self.scaler is not None:
                 self.scaler.follow(None)
             communicate = self.collective.is_open and (not failed or self.world_size == 1)
-            self.state = run.end(communicate=communicate, gather_moments=gather_moments)
+            self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
 
     # The step.
 
@@ -243,7 +243,7 @@ class DeepSpeed(Strategy):
                 "Parameters were unfrozen between the backward passes of one step. DeepSpeed has to shard the model "
                 "again for them, so unfreeze them right after an optimizer step."
             )
-        self._stop(failed=False, gather_moments=True)
+        self._stop(failed=False, fits_one_rank=True)
         self._start(self.module)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -106,11 +107,9 @@ class Weights:
             part, values = self._exact[parameter]
             values.copy_(part.of_whole(value))
 
-    def collect(self, device: torch.device) -> dict[Tensor, Tensor]:
-        """Every parameter, whole and in the user's dtype."""
-        return {
-            parameter: self.read(parameter).to(device, dtype, copy=True) for parameter, dtype in self._dtypes.items()
-        }
+    def collect(self, copy: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
+        """A copy of every parameter, whole and in the user's dtype."""
+        return {parameter: copy(self.read(parameter).to(dtype)) for parameter, dtype in self._dtypes.items()}
 
     def hand_back(self, values: dict[Tensor, Tensor]) -> None:
         """Make ordinary parameters again. Those without a value stay as good as they can be without other ranks."""

@@ -20,6 +20,7 @@ from rankwise.strategies import replicas
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
 from rankwise.strategies.fsdp.state import whole
 from rankwise.strategies.fsdp.traces import Traces
+from rankwise.strategies.mapped_weights import weights_on_cpu
 
 
 class ShardedModel:
@@ -89,8 +90,11 @@ class ShardedModel:
                     if moments := optimizer.state.pop(original, None):
                         state.write_moments(optimizer, shard, map_tensors(whole, moments))
 
-    def restore(self, optimizers: Sequence[Optimizer], *, gather_moments: bool) -> None:
-        """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers."""
+    def restore(self, optimizers: Sequence[Optimizer], *, fits_one_rank: bool) -> None:
+        """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers.
+
+        Unless the state ``fits_one_rank``, the moments stay sharded and the weights are mapped from files.
+        """
         self.passes.reshard()
         originals = {shard: original for original, shard in self._shards.items()}
         for optimizer in optimizers:
@@ -98,11 +102,12 @@ class ShardedModel:
                 for index, shard in enumerate(group["params"]):
                     group["params"][index] = original = originals.get(shard, shard)
                     if moments := optimizer.state.pop(shard, None):
-                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments) if gather_moments else moments
-        for original, shard in self._shards.items():
-            original.data = _whole_on_cpu(shard)
-            original.requires_grad_(shard.requires_grad)
-            original.grad = None
+                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments) if fits_one_rank else moments
+        with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
+            for original, shard in self._shards.items():
+                original.data = keep(whole(shard)) if isinstance(shard, DTensor) else _whole_on_cpu(shard)
+                original.requires_grad_(shard.requires_grad)
+                original.grad = None
         for owner, name, original in self._places:
             setattr(owner, name, original)
         self._traces.remove()

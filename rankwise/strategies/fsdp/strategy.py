@@ -207,10 +207,9 @@ class FSDP(Strategy):
     def release(self, *, failed: bool) -> None:
         self._guards.close()
         if not failed or self.world_size == 1:
-            # With sharded checkpoints the moments stay sharded: whole, they may not fit one rank.
-            gather_moments = self.plan.options.checkpoint_format != "sharded"
-            self._model.restore(self.optimizers, gather_moments=gather_moments)
-            self.state = (TrainingState if gather_moments else ShardedState)(self.module, self.optimizers)
+            fits_one_rank = self.plan.options.checkpoint_format != "sharded"
+            self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
+            self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
         del self._guards, self._model, self._unused, self._second_order, self._replicated
 
     # The step.

@@ -80,7 +80,7 @@ def report_memory(arguments, folder):
                     checkpoint_format=kind,
                 )
                 ranks = job.launch(measure_memory, millions, os.path.join(folder, "memory.ckpt"))
-                cells = (" / ".join(f"{value:.0f}" for value in column) for column in zip(*ranks, strict=True))
+                cells = (" / ".join(str(round(value)) for value in column) for column in zip(*ranks, strict=True))
                 print(f"| {millions:g} M | {name} | {kind} | {' | '.join(cells)} |", flush=True)
 
 

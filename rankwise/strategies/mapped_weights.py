@@ -68,7 +68,7 @@ class _Files:
             rank_zero_warn(
                 f"{in_memory / 1e6:.0f} MB of the whole weights are in the memory of each rank of a node, because they "
                 f"could not be mapped from {tempfile.gettempdir()}. That needs Linux, and twice their size free: "
-                "set TMPDIR to a larger disk."
+                "set TMPDIR to a folder on a larger disk."
             )
 
     def _write(self, whole: Tensor, files: ExitStack) -> int:

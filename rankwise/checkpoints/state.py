@@ -46,6 +46,10 @@ class TrainingState:
         """The whole parameter, on every rank: the master copy, where the engine keeps one."""
         return parameter.detach()
 
+    def held_weight(self, parameter: Tensor) -> Tensor | None:
+        """This rank's part of what the model computes with, or None if that is not in memory. Never communicates."""
+        return parameter.detach()
+
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         """Set the parameter, and any master copy, from the whole value that every rank passes."""
         parameter.detach().copy_(value)

@@ -89,7 +89,8 @@ class Progress:
         try:
             return stock()
         except ValidationGivenUp:
-            self._stopped = before
+            assert before is not None
+            self._stopped = before._replace(counters=before.counters | {"validation_owed": True})
             raise
 
     def _end_validation(self, stock: Callable[[], None]) -> None:

@@ -187,7 +187,10 @@ class Resume:
         self._entry, self._at = {}, {}
         if mid_epoch and at["stage"] != BATCH_OVER:
             loop._skip_next_val = at["stage"] == VALIDATED
-            loop.on_advance_end(fetcher)
+            with Patches() as patches:
+                if at.get("validation_owed"):  # a clock that made it due has started again
+                    patches.set(loop, "_should_check_val_fx", lambda _: self._trainer.enable_validation)
+                loop.on_advance_end(fetcher)
 
     def _seek_into_epoch(self, fetcher: Any) -> None:
         at, readers, progress = self._at, self._progress.readers, self._loop.batch_progress

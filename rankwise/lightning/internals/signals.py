@@ -12,7 +12,7 @@ from rankwise.health.preemption import preempted
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.restarts import Restarts
 from rankwise.lightning.internals.stopping import Stopping
-from rankwise.lightning.internals.validation import Validation, ValidationGivenUp
+from rankwise.lightning.internals.validation import Validation, steps_match_across_ranks
 from rankwise.rank_zero import rank_zero_info
 
 if TYPE_CHECKING:
@@ -27,8 +27,9 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     if trainer.state.fn == "fit":
         _Fit(trainer, bridge, patches, restarts)
     else:
-        for name in ("_predict_step" if trainer.predicting else "_evaluation_step", "run"):
-            patches.around(trainer._active_loop, name, partial(_leave_if_signalled, trainer, bridge))
+        step = "_predict_step" if trainer.predicting else "_evaluation_step"
+        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, bridge))
+        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, bridge))
 
 
 class _Fit:
@@ -40,26 +41,19 @@ class _Fit:
         self._control = bridge.core.control
         self._restarts = restarts
         self._stopping = Stopping(trainer, bridge, patches)
+        self._validation = Validation(trainer, bridge, patches)
         self._is_set_up = False
         self._open_runs = 0
-        Validation(trainer, bridge, patches, lambda: self._is_between_steps and not self._is_tuning)
         patches.around(trainer, "_run_stage", self._run_stage)
         patches.around(trainer.fit_loop.epoch_loop, "on_advance_end", self._end_batch)
         patches.around(trainer.fit_loop, "on_advance_end", self._end_epoch)
         patches.around(trainer.fit_loop, "run", self._run)
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        loop = self._trainer.fit_loop.epoch_loop
-        # A validation can outlast the grace period, so it is left to the resumed run.
-        if self._must_leave and self._is_between_steps and loop._should_check_val_fx(fetcher):
+        may_leave = self._is_between_steps and not self._is_tuning
+        if self._validation.is_given_up_in(partial(stock, fetcher), allowed=may_leave):
             self._save_and_leave()
-        try:
-            stock(fetcher)
-        except ValidationGivenUp:
-            has_stopped = True
-        else:
-            has_stopped = self._must_leave and self._is_between_steps and not loop._is_training_done
-        if has_stopped:
+        if self._must_leave and self._is_between_steps and not self._trainer.fit_loop.epoch_loop._is_training_done:
             self._save_and_leave()
 
     def _end_epoch(self, stock: Callable[[], None]) -> None:
@@ -114,8 +108,14 @@ class _Fit:
         _leave(self._trainer, self._bridge, f"after step {self._trainer.global_step}, which is saved in {path}")
 
 
+def _evaluate_batch(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not steps_match_across_ranks(trainer._active_loop, bridge):
+        return stock(*args, **kwargs)
+    return _leave_if_signalled(trainer, bridge, stock, *args, **kwargs)
+
+
 def _leave_if_signalled(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Validate, test and predict have nothing to save. Filler batches give every rank equally many steps."""
+    """Validate, test and predict have nothing to save."""
     result = stock(*args, **kwargs)
     if bridge.core.control.exchange() & PREEMPTED:
         _leave(trainer, bridge, f"trainer.{trainer.state.fn.value}()")

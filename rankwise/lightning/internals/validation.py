@@ -10,10 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from rankwise.containers import leaves_in
+from rankwise.checkpoints.fingerprint import fingerprint
 from rankwise.health.control import PREEMPTED
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import rank_zero_info
@@ -27,46 +24,69 @@ _HOOKS_BEFORE_THE_END = tuple(
 
 
 class ValidationGivenUp(Exception):
-    """Raised on every rank after the same batch. The Trainer is as it was before the validation."""
+    """Raised on every rank after the same batch."""
+
+
+def steps_match_across_ranks(loop: Any, bridge: Bridge) -> bool:
+    """Fillers give every rank equally many batches, but a step that takes ``dataloader_iter`` may use any number."""
+    hands_over_iterator = bridge.namespace.module("loops.fetchers")._DataLoaderIterDataFetcher
+    return bridge.world_size == 1 or not isinstance(loop._data_fetcher, hands_over_iterator)
 
 
 class Validation:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, may_leave: Callable[[], bool]) -> None:
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
         self._trainer = trainer
         self._bridge = bridge
         self._core = bridge.core
         self._loop = trainer.fit_loop.epoch_loop.val_loop
-        self._may_leave = may_leave
-        self._checksums: list[Any] | None = None
-        """Of the module before the present validation. None if that one will not be given up."""
+        self._next_may_end_early = self._may_end_early = False
+        self._before: int | None = None
+        self._progress_before: dict[str, Any] = {}
         patches.around(self._loop, "run", self._run)
+        patches.around(self._loop, "setup_data", self._begin)
         patches.around(self._loop, "_evaluation_step", self._step)
 
+    def is_given_up_in(self, end_batch: Callable[[], None], *, allowed: bool) -> bool:
+        """Call ``end_batch``, in which Lightning validates when that is due. One that a callback starts always ends."""
+        self._next_may_end_early = allowed
+        try:
+            end_batch()
+        except ValidationGivenUp:
+            self._trainer.training = True
+            return True
+        finally:
+            self._next_may_end_early = False
+        return False
+
     def _run(self, stock: Callable[[], Any]) -> Any:
-        if self._trainer.sanity_checking or not self._may_leave():
-            return stock()
-        progress = self._loop.batch_progress.state_dict()
-        self._checksums = self._take_checksums()
+        self._may_end_early, self._next_may_end_early = self._next_may_end_early, False
         try:
             return stock()
-        except ValidationGivenUp:
-            self._loop.batch_progress.load_state_dict(progress)
-            self._loop._on_evaluation_model_train()
-            self._trainer.training = True
-            raise
         finally:
-            self._checksums = None
+            self._may_end_early = False
+
+    def _begin(self, stock: Callable[[], None]) -> None:
+        if self._may_end_early:
+            if self._core.control.agreed & PREEMPTED:
+                raise ValidationGivenUp
+            self._before, self._progress_before = self._fingerprint(), self._loop.batch_progress.state_dict()
+        stock()
 
     def _step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        if self._checksums is None or not self._core.control.exchange() & PREEMPTED:
+        may_end = self._may_end_early and steps_match_across_ranks(self._loop, self._bridge)
+        if not (may_end and self._core.control.exchange() & PREEMPTED):
             return
         self._swap_averaged_weights()
-        if not (traces := [trace for trace in self._core.gather_objects(self._trace()) if trace]):
-            raise ValidationGivenUp
-        self._swap_averaged_weights()
-        self._checksums = None
-        rank_zero_info("The validation runs to its end before the save, because %s.", traces[0])
+        if traces := [trace for trace in self._core.gather_objects(self._trace()) if trace]:
+            self._swap_averaged_weights()
+            self._may_end_early = False
+            rank_zero_info("The validation runs to its end before the save, because %s.", traces[0])
+            return
+        self._loop.batch_progress.load_state_dict(self._progress_before)
+        self._loop._results.reset()
+        self._loop._on_evaluation_model_train()
+        raise ValidationGivenUp
 
     def _swap_averaged_weights(self) -> None:
         averaging = getattr(self._bridge.namespace.module("callbacks"), "WeightAveraging", ())  # new in Lightning 2.6
@@ -74,43 +94,21 @@ class Validation:
             if isinstance(callback, averaging) and callback._average_model is not None:
                 callback._swap_models(self._bridge.lightning_module)
 
+    def _fingerprint(self) -> int | None:
+        return fingerprint(self._core.state, [config.scheduler for config in self._trainer.lr_scheduler_configs])
+
     def _trace(self) -> str | None:
-        """Collective: what a checkpoint would hold of this validation."""
-        assert self._checksums is not None
-        if _as_numbers(self._take_checksums()) != _as_numbers(self._checksums):
-            return "the module's state_dict has changed since it began"
+        """What a checkpoint could hold of this validation."""
+        now = self._fingerprint()
+        if None in (now, self._before):
+            return "the module's state_dict holds something that cannot be checked for changes"
+        if now != self._before:
+            return "the module's state_dict or a learning rate has changed since it began"
         for callback in self._trainer.callbacks:
-            if self._has_own(callback, "state_dict", "on_save_checkpoint") and self._has_own(
-                callback, *_HOOKS_BEFORE_THE_END
-            ):
+            saves_state = self._has_own(callback, "state_dict", "on_save_checkpoint")
+            if saves_state and self._has_own(callback, *_HOOKS_BEFORE_THE_END):
                 return f"{type(callback).__name__} follows it and saves state in checkpoints"
         return None
 
     def _has_own(self, callback: Any, *hooks: str) -> bool:
         return not all(self._bridge.namespace.defines(getattr(callback, hook)) for hook in hooks)
-
-    @torch.no_grad()
-    def _take_checksums(self) -> list[Any]:
-        """Collective. They stay on the device, which need not be waited for unless a signal comes."""
-        state = self._core.state
-        leaves = leaves_in(state.entries(), lambda leaf: isinstance(leaf, Tensor | int | float | str))
-        parameters = {id(parameter) for parameter in state.module.parameters()}
-        return [
-            _checksum(state.read_weight(leaf) if id(leaf) in parameters else leaf)
-            for leaf in leaves
-            if not torch.nn.parameter.is_lazy(leaf)
-        ]
-
-
-def _checksum(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    is_quantised = leaf.is_quantized or (leaf.itemsize == 1 and leaf.dtype is not torch.bool)
-    if type(leaf) is not Tensor or leaf.layout is not torch.strided or leaf.is_meta or leaf.is_nested or is_quantised:
-        return None  # not all of these can be summed, and nothing averages them
-    return leaf.sum(dtype=torch.float32 if leaf.dtype in (torch.float16, torch.bfloat16) else None)
-
-
-def _as_numbers(checksums: list[Any]) -> list[str]:
-    """As text, in which NaN equals itself."""
-    return [repr(each.item() if isinstance(each, Tensor) else each) for each in checksums]

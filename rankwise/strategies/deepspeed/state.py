@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState
-from rankwise.strategies.deepspeed.building import whole_shape
+from rankwise.strategies.deepspeed.building import is_sharded, whole_shape
 from rankwise.strategies.deepspeed.gradients import Gradients
 from rankwise.strategies.deepspeed.stepping import StandIn
 from rankwise.strategies.deepspeed.weights import Weights
@@ -47,6 +47,12 @@ class ZeroState(PartitionedState):
 
     def read_weight(self, parameter: Tensor) -> Tensor:
         return super().read_weight(parameter) if self._weights is None else self._weights.read(parameter)
+
+    def held_weight(self, parameter: Any) -> Tensor | None:
+        if not is_sharded(parameter):
+            return super().held_weight(parameter)
+        part: Tensor = parameter.ds_tensor
+        return part if part.numel() == parameter.ds_tensor.ds_numel else None  # else it is on NVMe
 
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         if self._weights is None:

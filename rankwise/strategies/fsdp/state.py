@@ -36,6 +36,9 @@ class ShardedState(PartitionedState):
     def read_weight(self, parameter: Tensor) -> Tensor:
         return whole(parameter)
 
+    def held_weight(self, parameter: Tensor) -> Tensor:
+        return local(parameter)
+
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         _fill(parameter, value)
 

@@ -66,11 +66,10 @@ def backing(tensor):
 
 
 def train_and_hand_back(strategy):
-    tempfile.tempdir = os.path.abspath("temporary")
     model, optimizer = strategy.setup(Wide, Wide.configure_optimizers)
     strategy.backward(model(INPUTS[strategy.rank :: strategy.world_size]))
     strategy.step(optimizer)
-    with warnings.catch_warnings(record=True) as warned:
+    with warnings.catch_warnings(record=True) as warned, mock.patch.object(tempfile, "tempdir", "temporary"):
         warnings.simplefilter("always")
         strategy.detach()
     module = strategy.module
@@ -87,8 +86,8 @@ def look_at_the_weights(strategy):
     weight.add_(strategy.rank)
     strategy.barrier()
     torch.testing.assert_close(weight, reference(1).layers[0].weight + strategy.rank)
-    ForkingPickler.dumps(weight)  # as for a loader worker that is spawned
-    assert weight.is_shared()
+    sent = ForkingPickler.loads(ForkingPickler.dumps(weight))  # as to a loader worker that is spawned
+    assert torch.equal(sent, weight)
     return backings
 
 

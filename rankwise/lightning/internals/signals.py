@@ -41,7 +41,7 @@ class _Fit:
         self._control = bridge.core.control
         self._restarts = restarts
         self._stopping = Stopping(trainer, bridge, patches)
-        self._validation = Validation(trainer, bridge, patches)
+        self._validation = Validation(trainer, bridge, patches, lambda: self._is_between_steps and not self._is_tuning)
         self._is_set_up = False
         self._open_runs = 0
         patches.around(trainer, "_run_stage", self._run_stage)
@@ -50,8 +50,7 @@ class _Fit:
         patches.around(trainer.fit_loop, "run", self._run)
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        may_leave = self._is_between_steps and not self._is_tuning
-        if self._validation.is_given_up_in(partial(stock, fetcher), allowed=may_leave):
+        if self._validation.is_given_up_in(partial(stock, fetcher)):
             self._save_and_leave()
         if self._must_leave and self._is_between_steps and not self._trainer.fit_loop.epoch_loop._is_training_done:
             self._save_and_leave()

@@ -34,32 +34,34 @@ def steps_match_across_ranks(loop: Any, bridge: Bridge) -> bool:
 
 
 class Validation:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, may_leave: Callable[[], bool]) -> None:
         self._trainer = trainer
         self._bridge = bridge
         self._core = bridge.core
         self._loop = trainer.fit_loop.epoch_loop.val_loop
-        self._next_may_end_early = self._may_end_early = False
+        self._may_leave = may_leave
+        self._next_is_lightnings = self._may_end_early = False
         self._before: int | None = None
         self._progress_before: dict[str, Any] = {}
         patches.around(self._loop, "run", self._run)
         patches.around(self._loop, "setup_data", self._begin)
         patches.around(self._loop, "_evaluation_step", self._step)
 
-    def is_given_up_in(self, end_batch: Callable[[], None], *, allowed: bool) -> bool:
+    def is_given_up_in(self, end_batch: Callable[[], None]) -> bool:
         """Call ``end_batch``, in which Lightning validates when that is due. One that a callback starts always ends."""
-        self._next_may_end_early = allowed
+        self._next_is_lightnings = True
         try:
             end_batch()
         except ValidationGivenUp:
             self._trainer.training = True
             return True
         finally:
-            self._next_may_end_early = False
+            self._next_is_lightnings = False
         return False
 
     def _run(self, stock: Callable[[], Any]) -> Any:
-        self._may_end_early, self._next_may_end_early = self._next_may_end_early, False
+        self._may_end_early = self._next_is_lightnings and self._may_leave()
+        self._next_is_lightnings = False
         try:
             return stock()
         finally:

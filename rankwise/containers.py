@@ -54,6 +54,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return leaves_in(value, lambda leaf: isinstance(leaf, Tensor))
 
 
+def copy_to_cpu(tensor: Tensor) -> Tensor:
+    """Always a copy, so that it keeps no gathered buffer alive and does not follow later steps."""
+    return tensor.detach().to("cpu", copy=True)
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     """Move everything that has a ``to`` method. Copies from pinned memory to a CUDA device do not block."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rankwise.containers import map_tensors
+from rankwise.containers import copy_to_cpu, map_tensors
 
 Moments = dict[str, Any]
 """One parameter's entry in ``optimizer.state``, such as ``{"step": ..., "exp_avg": ..., "exp_avg_sq": ...}``."""
@@ -107,9 +107,9 @@ class PartitionedState(TrainingState):
         for name, value in self.entries().items():
             if id(value) in parameters and id(value) not in gathered:
                 whole = self.read_weight(value)
-                gathered[id(value)] = _copy_to_cpu(whole) if keep else None
+                gathered[id(value)] = copy_to_cpu(whole) if keep else None
             if keep:
-                weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(_copy_to_cpu, value)
+                weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
         return weights
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -139,7 +139,7 @@ class PartitionedState(TrainingState):
             for parameter in group["params"]:
                 moments = self.read_moments(optimizer, parameter)
                 if moments and keep:
-                    state[index] = map_tensors(_copy_to_cpu, moments)
+                    state[index] = map_tensors(copy_to_cpu, moments)
                 index += 1
         return {"state": state, "param_groups": groups}
 
@@ -165,7 +165,3 @@ def place_moments(moments: Moments, like: Tensor, group: Mapping[str, Any]) -> M
         return value.to(like.device, torch.float32, copy=True) if on_device else value.to("cpu", copy=True)
 
     return {key: place(key, value) if isinstance(value, Tensor) else value for key, value in moments.items()}
-
-
-def _copy_to_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rankwise.collectives import Collective
 from rankwise.collectives.segment import host_identity
+from rankwise.containers import copy_to_cpu
 from rankwise.rank_zero import rank_zero_warn
 
 _SMALLEST_MAPPED_BYTES = 2**20
@@ -27,15 +28,11 @@ _NO_FILE = -1
 def weights_on_cpu(collective: Collective, *, mapped: bool) -> Iterator[Callable[[Tensor], Tensor]]:
     """Gives a function that copies a weight which is the same on every rank. With ``mapped``, all is collective."""
     if not mapped:
-        yield _in_memory
+        yield copy_to_cpu
         return
     files = _Files(collective)
     yield files.keep
     files.warn_of_copies()
-
-
-def _in_memory(whole: Tensor) -> Tensor:
-    return whole.to("cpu", copy=True)  # a copy, without the padding of a gathered buffer
 
 
 class _Files:
@@ -50,7 +47,7 @@ class _Files:
 
     def keep(self, whole: Tensor) -> Tensor:
         if whole.nbytes < _SMALLEST_MAPPED_BYTES:
-            return _in_memory(whole)
+            return copy_to_cpu(whole)
         mapped = None
         with ExitStack() as files:
             descriptor = int(self._collective.all_gather(self._write(whole, files))[self._writer])
@@ -60,7 +57,7 @@ class _Files:
             self._collective.barrier()  # the file must stay open until all have mapped it
         if mapped is None:
             self._bytes_in_memory += whole.nbytes
-            return _in_memory(whole)
+            return copy_to_cpu(whole)
         return mapped
 
     def warn_of_copies(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rankwise.containers import map_tensors
+from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import Strategy
 from rankwise.testing.problem import Recipe, Reference, Weights, difference
 from rankwise.testing.subject import Subject, file_difference
@@ -128,7 +128,7 @@ class _Run:
 
 
 def _on_cpu(value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    return map_tensors(copy_to_cpu, value)
 
 
 def _worst_rank(ends: list[Weights], expected: Weights) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.options import Options
@@ -214,7 +215,7 @@ class DeepSpeed(Strategy):
             self._reducer.destroy()
             self._reducer = None
         # The sharded format is for models whose state no rank can hold.
-        self._stop(failed=failed, fits_one_rank=self.plan.options.checkpoint_format != "sharded")
+        self._stop(failed=failed, fits_one_rank=not storage.is_sharded(self))
 
     def _stop(self, *, failed: bool, fits_one_rank: bool) -> None:
         run, self._run = self._run, None

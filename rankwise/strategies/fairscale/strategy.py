@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
@@ -135,7 +136,7 @@ class FairScale(Strategy):
 
     def release(self, *, failed: bool) -> None:
         # With sharded checkpoints the moments stay with their owners: whole, they may not fit one rank.
-        if not failed and self.plan.options.checkpoint_format != "sharded":
+        if not failed and not storage.is_sharded(self):
             for optimizer in self.optimizers:
                 for parameter in parameters_of(optimizer):
                     if moments := self.state.read_moments(optimizer, parameter):

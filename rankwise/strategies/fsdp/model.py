@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
-from rankwise.containers import map_tensors
+from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import replicas
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
 from rankwise.strategies.fsdp.state import whole
@@ -105,7 +105,7 @@ class ShardedModel:
                         optimizer.state[original] = map_tensors(_whole_on_cpu, moments) if fits_one_rank else moments
         with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
             for original, shard in self._shards.items():
-                original.data = keep(whole(shard)) if isinstance(shard, DTensor) else _whole_on_cpu(shard)
+                original.data = keep(whole(shard)) if isinstance(shard, DTensor) else copy_to_cpu(shard)
                 original.requires_grad_(shard.requires_grad)
                 original.grad = None
         for owner, name, original in self._places:
@@ -137,4 +137,4 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def _whole_on_cpu(tensor: Tensor) -> Tensor:
-    return whole(tensor).to("cpu", copy=True)  # a copy, without the padding of the gathered buffer
+    return copy_to_cpu(whole(tensor))

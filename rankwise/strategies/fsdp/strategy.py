@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor, Optimizer
 
+from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
@@ -207,7 +208,7 @@ class FSDP(Strategy):
     def release(self, *, failed: bool) -> None:
         self._guards.close()
         if not failed or self.world_size == 1:
-            fits_one_rank = self.plan.options.checkpoint_format != "sharded"
+            fits_one_rank = not storage.is_sharded(self)
             self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
             self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
         del self._guards, self._model, self._unused, self._second_order, self._replicated

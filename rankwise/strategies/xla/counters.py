@@ -1,4 +1,6 @@
-"""What ``debug=True`` reports, from XLA's own counters. They count for the process, so for all of its threads."""
+"""XLA's counters, and what ``debug=True`` reports from them. They count for the process, so for all of its threads."""
+
+import torch
 
 from rankwise.rank_zero import rank_zero_info
 
@@ -30,6 +32,23 @@ class Counters:
         rank_zero_info("XLA: %d optimizer steps, %s", self._steps, counts)
         if on_host := [name for name in metrics.counter_names() if name.startswith("aten::")]:
             rank_zero_info("XLA: these ended a graph to run on the host: %s", ", ".join(on_host))
+
+
+def create_host_counters(device: torch.device) -> None:
+    """Run, in one thread, the common operations that XLA leaves to the host.
+
+    torch-xla adds each one's counter to a map at its first use, with no lock. Threads that do so together can crash.
+    """
+    from torch_xla.debug import metrics
+
+    scalar, vector = (torch.ones(shape, device="cpu").to(device) for shape in ((), (2,)))
+    scalar.item()
+    vector.nonzero()
+    vector.unique()
+    vector.median()
+    torch.equal(vector, vector)
+    torch.bucketize(vector, vector)
+    metrics.clear_counters()  # the reports are about the user's operations
 
 
 def _read() -> dict[str, int]:

@@ -9,6 +9,7 @@ from rankwise.accelerators.xla import TPU
 from rankwise.clusters.base import Topology
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
+from rankwise.strategies.xla.counters import create_host_counters
 
 _opening = threading.Lock()
 _opened_by: set[int] = set()
@@ -27,10 +28,12 @@ def open_device(plan: Plan, topology: Topology, *, ranks_per_process: int) -> No
         os.environ.setdefault("PJRT_DEVICE", accelerator.platform)
         import torch_xla
 
+        device = accelerator.device(index)
         if os.getpid() not in _opened_by:
             _open_runtime(plan, topology, ranks_per_process)
+            if ranks_per_process > 1:
+                create_host_counters(device)
             _opened_by.add(os.getpid())
-        device = accelerator.device(index)
         torch_xla._XLAC._xla_set_default_device(str(device))
         torch_xla.manual_seed(torch.initial_seed() % 2**63, str(device))  # torch.manual_seed does not reach XLA
 

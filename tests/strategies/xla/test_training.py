@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MeanMetric
+from torchmetrics import AUROC, CalibrationError, MeanMetric
 
 import rankwise
 from rankwise.containers import tensors_in
@@ -173,6 +173,31 @@ def test_each_replica_has_its_own_rank_device_and_default_group(threads):
     assert launch(_identity, threads=threads, devices=3) == [
         {"ranks": (rank,) * 4, "speaks": rank == 0, "torch.distributed": (6, [1, 2, 3], [2])} for rank in range(3)
     ]
+
+
+def _counted_on_the_host(strategy):
+    from torch_xla.debug import metrics
+
+    return {name for name in metrics.counter_names() if name.startswith("aten::")}
+
+
+def _use_common_host_operations(strategy):
+    scores, labels = rows(4)[0].sigmoid().to(strategy.device), torch.tensor([0, 1, 1, 0]).to(strategy.device)
+    for metric in (AUROC(task="binary"), CalibrationError(task="binary")):
+        metric.to(strategy.device)(scores, labels).item()
+    torch.equal(scores[labels > 0], scores[1:3])
+    scores.median()
+    return _counted_on_the_host(strategy)
+
+
+def test_common_host_operations_have_their_counters_before_threads_can_race_to_create_them(monkeypatch):
+    """The race crashes one start in a thousand, so this checks that there is nothing left to race for."""
+    common, _ = launch(_use_common_host_operations, threads=False)
+    assert "aten::_local_scalar_dense" in common
+    assert launch(_counted_on_the_host, threads=True) == [set(), set()]
+
+    monkeypatch.setattr("torch_xla.debug.metrics.clear_counters", lambda: None)  # a counter at zero is not listed
+    assert launch(_counted_on_the_host, threads=True, launcher="fork") == [common, common]
 
 
 def linear():

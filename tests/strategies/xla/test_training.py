@@ -200,6 +200,35 @@ def test_common_host_operations_have_their_counters_before_threads_can_race_to_c
     assert launch(_counted_on_the_host, threads=True, launcher="fork") == [common, common]
 
 
+class ListHostOperations(lightning.Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def teardown(self, trainer, module, stage):
+        if trainer.is_global_zero:
+            self.path.write_text(" ".join(_counted_on_the_host(trainer.strategy)))
+
+
+def test_a_fit_of_our_own_leaves_only_item_to_the_host(tmp_path):
+    """Any other operation would need its counter created first, or threads could race for it."""
+    listing, best = tmp_path / "listing", lightning.pytorch.callbacks.ModelCheckpoint(".", monitor="by_log")
+    trainer = rankwise.Trainer(
+        strategy=XLA(threads=True, timeout=60),
+        accelerator="xla",
+        devices=2,
+        sync_batchnorm=True,
+        gradient_clip_val=0.1,
+        accumulate_grad_batches=2,
+        max_epochs=2,
+        callbacks=[best, ListHostOperations(listing)],
+        **QUIET,
+    )
+
+    trainer.fit(Tied(), loader(16, 4), loader(9))
+
+    assert listing.read_text() == "aten::_local_scalar_dense"
+
+
 def linear():
     module = nn.Linear(4, 4, bias=False)
     module.weight.data = rows(4).to(module.weight.dtype)

@@ -7,7 +7,6 @@ from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
 from rankwise.rank_zero import (
     rank_zero_debug,
     rank_zero_deprecation,
-    rank_zero_first,
     rank_zero_info,
     rank_zero_only,
     rank_zero_warn,
@@ -17,6 +16,7 @@ from rankwise.registry import register_accelerator, register_cluster, register_p
 if TYPE_CHECKING:
     from rankwise.accelerators import Accelerator
     from rankwise.clusters import Cluster
+    from rankwise.collectives.rank_order import rank_zero_first
     from rankwise.connector import connect
     from rankwise.health.preemption import Preempted
     from rankwise.lightning.trainer import Trainer
@@ -61,6 +61,7 @@ _HOMES = {
     "Strategy": "strategies",
     "Trainer": "lightning.trainer",
     "connect": "connector",
+    "rank_zero_first": "collectives.rank_order",
 }
 _SUBPACKAGES = ("accelerators", "checkpoints", "clusters", "lightning", "pytorch_lightning", "strategies", "testing")
 

@@ -78,6 +78,10 @@ class Options:
         return cls(**values)
 
 
+def stop_signals(options: Options) -> frozenset[signal.Signals]:
+    return frozenset({signal.SIGTERM, options.requeue_signal or signal.SIGTERM})
+
+
 def _seconds(name: str, value: Any) -> float:
     try:
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)

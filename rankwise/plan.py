@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
+
     from rankwise.accelerators import Accelerator
     from rankwise.clusters import Cluster, Layout
     from rankwise.options import Options
@@ -55,6 +57,10 @@ class Plan:
     @property
     def num_nodes(self) -> int:
         return self.layout.topology.num_nodes
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        return self.parts.precision.compute_dtype
 
     def describe(self, notes: Mapping[str, str] | None = None) -> str:
         """The plan in a few lines. ``notes`` adds the strategy's own."""

@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -96,15 +96,3 @@ def rank_zero_warn(
 def rank_zero_deprecation(message: str | Warning, *args: Any, stacklevel: int = 1) -> None:
     """Issue ``message % args`` as a deprecation warning on rank zero."""
     rank_zero_warn(message, *args, category=RankwiseDeprecationWarning, stacklevel=stacklevel + 1)
-
-
-@contextmanager
-def rank_zero_first(*, per_node: bool = False) -> Iterator[None]:
-    """Run the block on rank zero, then on the others: download once, then read the cache. Every rank must enter.
-
-    With ``per_node``, each node's first rank goes first, for nodes that share no file system.
-    """
-    from rankwise.collectives.turns import leaders_first  # imports torch
-
-    with leaders_first(per_node=per_node):
-        yield

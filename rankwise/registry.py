@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from rankwise import builtin
 from rankwise.errors import ConfigurationError, suggest
@@ -14,12 +14,6 @@ from rankwise.errors import ConfigurationError, suggest
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from rankwise.accelerators import Accelerator
-    from rankwise.clusters import Cluster
-    from rankwise.precision import Precision
-    from rankwise.strategies import Strategy
-
-T = TypeVar("T")
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
@@ -33,7 +27,7 @@ class Entry:
     presets: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Registry(Generic[T]):
+class Registry:
     """The names of one kind of part. Names ignore letter case."""
 
     def __init__(self, kind: str, group: str, base: str, builtins: builtin.Table) -> None:
@@ -103,7 +97,7 @@ class Registry(Generic[T]):
             self._load_plugin(key)
         return self._entries[key]
 
-    def create(self, name: str, **arguments: Any) -> T:
+    def create(self, name: str, **arguments: Any) -> Any:
         """A new instance of the named part. ``arguments`` go over its presets."""
         entry = self.entry(name)
         factory = resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
@@ -120,7 +114,7 @@ class Registry(Generic[T]):
                 f"The {self.kind} {entry.name!r} gave a {type(part).__name__}. Register a subclass of "
                 f"rankwise.{base.__name__}."
             )
-        return cast(T, part)
+        return part
 
     @cached_property
     def _plugins(self) -> dict[str, list[EntryPoint]]:
@@ -150,16 +144,12 @@ class Registry(Generic[T]):
             self.register(key, target)
 
 
-STRATEGIES: Registry[Strategy] = Registry(
-    "strategy", "rankwise.strategies", "rankwise.strategies:Strategy", builtin.STRATEGIES
-)
-ACCELERATORS: Registry[Accelerator] = Registry(
+STRATEGIES = Registry("strategy", "rankwise.strategies", "rankwise.strategies:Strategy", builtin.STRATEGIES)
+ACCELERATORS = Registry(
     "accelerator", "rankwise.accelerators", "rankwise.accelerators:Accelerator", builtin.ACCELERATORS
 )
-PRECISIONS: Registry[Precision] = Registry(
-    "precision", "rankwise.precisions", "rankwise.precision:Precision", builtin.PRECISIONS
-)
-CLUSTERS: Registry[Cluster] = Registry("cluster", "rankwise.clusters", "rankwise.clusters:Cluster", builtin.CLUSTERS)
+PRECISIONS = Registry("precision", "rankwise.precisions", "rankwise.precision:Precision", builtin.PRECISIONS)
+CLUSTERS = Registry("cluster", "rankwise.clusters", "rankwise.clusters:Cluster", builtin.CLUSTERS)
 
 register_strategy = STRATEGIES.register
 register_accelerator = ACCELERATORS.register

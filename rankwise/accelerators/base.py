@@ -1,12 +1,27 @@
 """The interface of an accelerator."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import torch
 
 from rankwise.errors import ConfigurationError
-from rankwise.plan import Plan
+from rankwise.options import Options
+
+
+class DevicePlan(Protocol):
+    """The part of a ``Plan`` that concerns an accelerator."""
+
+    @property
+    def options(self) -> Options: ...
+    @property
+    def devices(self) -> tuple[int, ...]: ...
+    @property
+    def world_size(self) -> int: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def compute_dtype(self) -> torch.dtype | None: ...
 
 
 class Accelerator(ABC):
@@ -29,7 +44,7 @@ class Accelerator(ABC):
     def device(self, index: int) -> torch.device:
         """The torch device for an index of the plan. Must not initialise it."""
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: DevicePlan) -> None:
         """Raise ``ConfigurationError`` for a plan that these devices cannot run."""
         if plan.options.gpu_memory_limit is not None:
             raise ConfigurationError(
@@ -37,6 +52,6 @@ class Accelerator(ABC):
                 "Drop it, or run on a GPU."
             )
 
-    def activate(self, plan: Plan, index: int) -> torch.device:
+    def activate(self, plan: DevicePlan, index: int) -> torch.device:
         """Make the device this rank's own, before anything is allocated."""
         return self.device(index)

@@ -4,9 +4,8 @@ import os
 
 import torch
 
-from rankwise.accelerators.base import Accelerator
+from rankwise.accelerators.base import Accelerator, DevicePlan
 from rankwise.errors import ConfigurationError
-from rankwise.plan import Plan
 
 
 class CUDA(Accelerator):
@@ -20,16 +19,16 @@ class CUDA(Accelerator):
     def device(self, index: int) -> torch.device:
         return torch.device("cuda", index)
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: DevicePlan) -> None:
         """Every precision and option can be planned; bfloat16 support shows only once the device is open."""
 
-    def activate(self, plan: Plan, index: int) -> torch.device:
+    def activate(self, plan: DevicePlan, index: int) -> torch.device:
         if not torch.cuda.is_initialized():
             os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that indices are nvidia-smi's
         torch.cuda.set_device(index)
         if plan.options.gpu_memory_limit is not None:
             torch.cuda.set_per_process_memory_fraction(float(plan.options.gpu_memory_limit), index)
-        if plan.parts.precision.compute_dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported():
+        if plan.compute_dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported():
             raise ConfigurationError(
                 f"precision={plan.precision!r} needs bfloat16, which {torch.cuda.get_device_name(index)} lacks. "
                 "Use precision='16-mixed'."

@@ -2,9 +2,8 @@
 
 import torch
 
-from rankwise.accelerators.base import Accelerator
+from rankwise.accelerators.base import Accelerator, DevicePlan
 from rankwise.errors import ConfigurationError
-from rankwise.plan import Plan
 
 
 class MPS(Accelerator):
@@ -17,14 +16,14 @@ class MPS(Accelerator):
     def device(self, index: int) -> torch.device:
         return torch.device("mps", index)
 
-    def check(self, plan: Plan) -> None:
-        if plan.parts.precision.compute_dtype is torch.float64:
+    def check(self, plan: DevicePlan) -> None:
+        if plan.compute_dtype is torch.float64:
             raise ConfigurationError(
                 f"precision={plan.precision!r} needs float64, which accelerator='mps' lacks. "
                 "Use precision='32-true', or accelerator='cpu'."
             )
 
-    def activate(self, plan: Plan, index: int) -> torch.device:
+    def activate(self, plan: DevicePlan, index: int) -> torch.device:
         if plan.options.gpu_memory_limit is not None:
             torch.mps.set_per_process_memory_fraction(float(plan.options.gpu_memory_limit))
         return self.device(index)

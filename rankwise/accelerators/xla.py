@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 
-from rankwise.accelerators.base import Accelerator
-from rankwise.clusters.variables import optional_int
+from rankwise.accelerators.base import Accelerator, DevicePlan
+from rankwise.environment import optional_int
 from rankwise.errors import ConfigurationError
-from rankwise.plan import Plan
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -46,7 +45,7 @@ class TPU(Accelerator):
         # A process owns one TPU chip, and numbers only that chip's cores.
         return torch.device("xla", index % self.chips[0] if self.chips else index)
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: DevicePlan) -> None:
         super().check(plan)
         if self.platform not in ("TPU", "CPU"):
             raise ConfigurationError(

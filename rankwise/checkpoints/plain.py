@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,13 +14,13 @@ from rankwise.checkpoints.deferred import fetch_all
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import PathLike
 from rankwise.checkpoints.restoring import Restorer
-from rankwise.checkpoints.saves import wait_for_saves
+from rankwise.checkpoints.saves import Saves
 from rankwise.checkpoints.snapshot import Snapshot
+from rankwise.checkpoints.state import TrainingState
+from rankwise.context import RankContext
+from rankwise.data import Feed
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError
-from rankwise.health.activity import operation
-
-if TYPE_CHECKING:
-    from rankwise.strategies import Strategy
 
 _LAYOUT_OF_LIGHTNING = "2.5.0"  # Lightning refuses a checkpoint that names no version, and migrates by it
 _RESERVED = (
@@ -33,6 +33,19 @@ _RESERVED = (
 )
 
 
+class Run(Protocol):
+    """What a plain loop's checkpoint is made from."""
+
+    context: RankContext
+    saves: Saves
+    feed: Feed
+    attached: bool
+    state: TrainingState
+    optimizers: list[Optimizer]
+    schedulers: list[Any]
+    scaler: Any
+
+
 @dataclass
 class _Items:
     """A call's keyword arguments, sorted by where the checkpoint keeps them."""
@@ -43,21 +56,21 @@ class _Items:
     others: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def sort(cls, strategy: Strategy, given: dict[str, Any]) -> _Items:
-        items, module = cls(), getattr(strategy, "module", None)
-        for own in strategy.optimizers:  # in the strategy's order, which is a Trainer's too
+    def sort(cls, run: Run, given: dict[str, Any]) -> _Items:
+        items, module = cls(), getattr(run, "module", None)
+        for own in run.optimizers:  # in the strategy's order, which is a Trainer's too
             items.optimizers |= {name: own for name, item in given.items() if item is own}
         for name, item in given.items():
             if isinstance(item, nn.Module) and module is not None and _is_or_wraps(item, module):
                 items.has_model = True
-            elif isinstance(item, LRScheduler) or any(item is own for own in strategy.schedulers):
+            elif isinstance(item, LRScheduler) or any(item is own for own in run.schedulers):
                 items.schedulers[name] = item
             elif name in _RESERVED:
                 raise ConfigurationError(f"{name}= is a name that the checkpoint's layout uses. Choose another.")
             elif name not in items.optimizers:
                 items.others[name] = item
         if items.optimizers:
-            for index, own in enumerate(strategy.schedulers):
+            for index, own in enumerate(run.schedulers):
                 if not any(own is item for item in items.schedulers.values()):
                     items.schedulers[f"strategy.schedulers[{index}]"] = own
         return items
@@ -69,52 +82,52 @@ def _is_or_wraps(item: nn.Module, module: nn.Module) -> bool:
     return module in (item, getattr(item, "module", None)) or item is getattr(module, "_orig_mod", None)
 
 
-def save(strategy: Strategy, path: PathLike, given: dict[str, Any]) -> None:
+def save(run: Run, path: PathLike, given: dict[str, Any]) -> None:
     with operation("save_checkpoint", sealed=True):
-        _save(strategy, path, _Items.sort(strategy, given))
+        _save(run, path, _Items.sort(run, given))
 
 
-def load(strategy: Strategy, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
+def load(run: Run, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
     with operation("load_checkpoint", sealed=True):
-        return _load(strategy, path, _Items.sort(strategy, given), weights_only)
+        return _load(run, path, _Items.sort(run, given), weights_only)
 
 
-def _save(strategy: Strategy, path: PathLike, items: _Items) -> None:
-    wait_for_saves(strategy)  # before the next copy of the state is made
-    snapshot = Snapshot(strategy.collective) if storage.is_sharded(strategy) else None
-    keep = strategy.is_rank_zero
+def _save(run: Run, path: PathLike, items: _Items) -> None:
+    run.saves.finish()  # before the next copy of the state is made
+    snapshot = Snapshot(run.context.world) if storage.is_sharded(run.context) else None
+    keep = run.context.rank == 0
     checkpoint: dict[str, Any] = {layout.LIGHTNING_VERSION: _LAYOUT_OF_LIGHTNING}
     if items.has_model:
-        state = strategy.state
+        state = run.state
         checkpoint[layout.WEIGHTS] = snapshot.weights(state) if snapshot else state.weights(keep=keep)
     if items.optimizers:
-        state = strategy.state
+        state = run.state
         checkpoint[layout.OPTIMIZERS] = [
             snapshot.optimizer_state(state, optimizer) if snapshot else state.optimizer_state(optimizer, keep=keep)
             for optimizer in items.optimizers.values()
         ]
-        if strategy.scaler is not None:
-            checkpoint[layout.LOSS_SCALE] = strategy.scaler.state_dict()
+        if run.scaler is not None:
+            checkpoint[layout.LOSS_SCALE] = run.scaler.state_dict()
     checkpoint[layout.SCHEDULERS] = [scheduler.state_dict() for scheduler in items.schedulers.values()]
     for name, item in items.others.items():
         checkpoint[name] = item.state_dict() if hasattr(item, "state_dict") else item
     checkpoint[layout.OURS] = {
         "names": {layout.OPTIMIZERS: list(items.optimizers), layout.SCHEDULERS: list(items.schedulers)},
-        "data": strategy.feed.state_dict(),
+        "data": run.feed.state_dict(),
     }
-    storage.complete(strategy, checkpoint)
-    storage.save(strategy, checkpoint, path, snapshot)
+    storage.complete(run.context, checkpoint)
+    storage.save(run.context, run.saves, checkpoint, path, snapshot, overlap=run.attached)
 
 
-def _load(strategy: Strategy, path: PathLike, items: _Items, weights_only: bool) -> dict[str, Any]:
+def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[str, Any]:
     for name, item in items.others.items():
         if not hasattr(item, "load_state_dict"):
             raise ConfigurationError(
                 f"{name}={item!r} cannot be restored in place: it has no load_state_dict. "
                 f"Leave it out, and read it from the result, as in strategy.load(...)[{name!r}]."
             )
-    wait_for_saves(strategy)
-    with reported("load", path, strategy.collective):
+    run.saves.finish()
+    with reported("load", path, run.context.world):
         checkpoint = storage.read(path, weights_only=weights_only)
         ours = isinstance(checkpoint, dict) and layout.OURS in checkpoint
         layout.check(checkpoint, layout.OURS if ours else layout.WEIGHTS)
@@ -124,21 +137,21 @@ def _load(strategy: Strategy, path: PathLike, items: _Items, weights_only: bool)
         optimizers = _pair(checkpoint, layout.OPTIMIZERS, items.optimizers)
         schedulers = _pair(checkpoint, layout.SCHEDULERS, items.schedulers)
     if items.has_model or optimizers:
-        restorer = Restorer(path, strategy.state, strategy.collective)
+        restorer = Restorer(path, run.state, run.context.world)
         for optimizer, saved in optimizers:
             restorer.check_optimizer(optimizer, saved)
         if items.has_model:
             restorer.weights(checkpoint[layout.WEIGHTS])
         for optimizer, saved in optimizers:
             restorer.optimizer(optimizer, saved)
-    with reported("load", path, strategy.collective):
+    with reported("load", path, run.context.world):
         for item, saved in (*schedulers, *((item, checkpoint.pop(name)) for name, item in items.others.items())):
             item.load_state_dict(fetch_all(saved))
     if optimizers:  # weights alone, as for evaluation or fine-tuning, leave the run where it is
-        if strategy.scaler is not None and checkpoint.get(layout.LOSS_SCALE):
-            strategy.scaler.load_state_dict(checkpoint[layout.LOSS_SCALE])
+        if run.scaler is not None and checkpoint.get(layout.LOSS_SCALE):
+            run.scaler.load_state_dict(checkpoint[layout.LOSS_SCALE])
         if (position := checkpoint.get(layout.OURS, {}).get("data")) is not None:
-            strategy.feed.load_state_dict(position)
+            run.feed.load_state_dict(position)
     return {key: value for key, value in checkpoint.items() if key not in _RESERVED}
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from typing import Protocol
+
+from rankwise.checkpoints.files import PathLike
 
 
 class Save(Protocol):
-    path: Any
+    path: PathLike
 
-    def then_remove(self, path: Any) -> None:
+    def then_remove(self, path: PathLike) -> None:
         """Delete an older checkpoint, but only once this one is whole."""
 
     def wait(self) -> None:
@@ -19,22 +20,23 @@ class Save(Protocol):
         """The job is failing: give the save its chance, without communicating or raising."""
 
 
-# Not on the strategy, which gets pickled and copied.
-under_way: WeakKeyDictionary[Any, Save] = WeakKeyDictionary()
+class Saves:
+    under_way: Save | None = None
+
+    def __reduce__(self) -> tuple[type[Saves], tuple[()]]:
+        return Saves, ()  # a copy has no part in the save
+
+    def finish(self, *, failed: bool = False) -> None:
+        save, self.under_way = self.under_way, None
+        if save is not None and failed:
+            save.abandon()
+        elif save is not None:
+            save.wait()
 
 
-def wait_for_saves(strategy: Any) -> None:
+def wait_for_saves(strategy: object) -> None:
     """Return once every checkpoint saved so far is in storage. Call it on every rank.
 
     ``strategy`` is a rankwise strategy or ``trainer.strategy``. A save that failed raises ``CheckpointError``.
     """
-    finish_saves(getattr(strategy, "core", strategy), failed=False)
-
-
-def finish_saves(strategy: Any, *, failed: bool) -> None:
-    if (save := under_way.pop(strategy, None)) is None:
-        return
-    if failed:
-        save.abandon()
-    else:
-        save.wait()
+    getattr(getattr(strategy, "core", strategy), "saves", Saves()).finish()

@@ -1,4 +1,4 @@
-"""A copy of the training state, dealt out over the ranks a tensor at a time."""
+"""A copy of the training state, spread over the ranks a tensor at a time."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Outline:
     entries: dict[str, Tensor]
     """What rank zero writes besides its share."""
     keys: dict[str, tuple[int, str]]
-    """For each dealt tensor that hooks left in the checkpoint: its owner, and the key to write it under."""
+    """For each assigned tensor that hooks left in the checkpoint: its owner, and the key to write it under."""
 
 
 class Snapshot:
@@ -47,14 +47,14 @@ class Snapshot:
         parameters = {id(parameter) for parameter in state.module.parameters()}
         entries = state.entries()
         weights = entries if partitioned else state.weights()
-        dealt: dict[int, Any] = {}
+        assigned: dict[int, Any] = {}
         for name, live in list(entries.items()):
             if id(live) not in parameters or name not in weights or nn.parameter.is_lazy(live):
                 continue  # buffers may differ among ranks, so rank zero's are the ones to save
-            if id(live) not in dealt:
+            if id(live) not in assigned:
                 whole = state.read_weight(live) if partitioned else weights[name]
-                dealt[id(live)] = self._deal("", whole, replicated=not partitioned)
-            weights[name] = dealt[id(live)]
+                assigned[id(live)] = self._assign("", whole, replicated=not partitioned)
+            weights[name] = assigned[id(live)]
         return weights
 
     def optimizer_state(self, state: TrainingState, optimizer: Optimizer) -> dict[str, Any]:
@@ -62,17 +62,17 @@ class Snapshot:
             if hasattr(optimizer, "consolidate_state_dict"):  # it gives its state to rank zero alone
                 return state.optimizer_state(optimizer, keep=self._collective.rank == 0)
             whole = state.optimizer_state(optimizer)
-            return {**whole, "state": rewrite(partial(self._deal, replicated=True), whole.get("state", {}))}
+            return {**whole, "state": rewrite(partial(self._assign, replicated=True), whole.get("state", {}))}
         moments, groups, index = {}, [], 0
         for group in state.groups(optimizer):
             groups.append(group | {"params": list(range(index, index + len(group["params"])))})
             for parameter in group["params"]:
                 if found := state.read_moments(optimizer, parameter):
-                    moments[index] = rewrite(partial(self._deal, replicated=False), found)
+                    moments[index] = rewrite(partial(self._assign, replicated=False), found)
                 index += 1
         return {"state": moments, "param_groups": groups}
 
-    def _deal(self, _: str, value: Any, *, replicated: bool) -> Any:
+    def _assign(self, _: str, value: Any, *, replicated: bool) -> Any:
         if not _is_array(value):
             return _copy(value) if isinstance(value, Tensor) else value
         number = str(len(self._owners))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -10,24 +10,22 @@ from rankwise.checkpoints import layout, single
 from rankwise.checkpoints.deferred import fetch_all, rewrite
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import MARKER, Location, PathLike
-from rankwise.checkpoints.saves import under_way, wait_for_saves
+from rankwise.checkpoints.lineage import origin
+from rankwise.checkpoints.saves import Saves
 from rankwise.checkpoints.snapshot import Snapshot
+from rankwise.context import RankContext
 from rankwise.errors import CheckpointError
-from rankwise.health.lineage import origin
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
 
 
-def is_sharded(strategy: Engine) -> bool:
-    return strategy.plan.options.checkpoint_format == "sharded"
+def is_sharded(context: RankContext) -> bool:
+    return context.options.checkpoint_format == "sharded"
 
 
-def complete(strategy: Engine, checkpoint: dict[str, Any]) -> None:
+def complete(context: RankContext, checkpoint: dict[str, Any]) -> None:
     """Add the format version and the origin, and leave nothing that only torch-xla could load."""
     ours = checkpoint.setdefault(layout.OURS, {})
     ours["version"] = layout.FORMAT_VERSION
-    if (job := origin(strategy.plan.layout)) is not None:
+    if (job := origin(context.layout)) is not None:
         ours["origin"] = job
     checkpoint.update(rewrite(_off_xla, checkpoint))
 
@@ -36,23 +34,31 @@ def _off_xla(_: str, leaf: Any) -> Any:
     return leaf.cpu() if type(leaf) is Tensor and leaf.device.type == "xla" else leaf
 
 
-def save(strategy: Engine, checkpoint: dict[str, Any], path: PathLike, snapshot: Snapshot | None = None) -> None:
-    """Collective: write rank zero's ``checkpoint``, whose large tensors may be dealt out in ``snapshot``."""
-    wait_for_saves(strategy)
-    collective = strategy.collective
-    if not is_sharded(strategy):
+def save(
+    context: RankContext,
+    saves: Saves,
+    checkpoint: dict[str, Any],
+    path: PathLike,
+    snapshot: Snapshot | None = None,
+    *,
+    overlap: bool,
+) -> None:
+    """Collective: write rank zero's ``checkpoint``, whose large tensors may be in other ranks' ``snapshot``."""
+    saves.finish()
+    collective = context.world
+    if not is_sharded(context):
         with reported("save", path, collective):
-            if strategy.is_rank_zero:
+            if context.rank == 0:
                 single.write(checkpoint, Location.of(path))
         return
-    if collective.size == 1 and not strategy.is_rank_zero:  # after a spawn, the caller on a further node
+    if collective.size == 1 and context.rank != 0:  # after a spawn, the caller on a further node
         return
     from rankwise.checkpoints.background import BackgroundSave  # torch.distributed.checkpoint is slow to import
 
     tensors = (snapshot or Snapshot(collective)).seal(checkpoint, path)
-    under_way[strategy] = BackgroundSave(path, tensors, collective, strategy.plan.options.timeout)
-    if not strategy.attached:  # no training to overlap with, and nothing that would wait for it before the exit
-        wait_for_saves(strategy)
+    saves.under_way = BackgroundSave(path, tensors, collective, context.options.timeout)
+    if not overlap:  # no training to overlap with, and nothing that would wait for it before the exit
+        saves.finish()
 
 
 def read(path: PathLike, *, weights_only: bool | None) -> Any:

@@ -67,7 +67,7 @@ def _cluster(name: str, cluster: Cluster) -> Row:
     return {"detected": evidence is not None, "note": evidence and f"detected: {evidence}"}
 
 
-_KINDS: dict[str, tuple[Registry[Any], Callable[[str, Any], Row]]] = {
+_KINDS: dict[str, tuple[Registry, Callable[[str, Any], Row]]] = {
     "strategies": (STRATEGIES, _strategy),
     "accelerators": (ACCELERATORS, _accelerator),
     "precisions": (PRECISIONS, lambda name, precision: {}),

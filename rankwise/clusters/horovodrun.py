@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
 from rankwise.clusters.slurm import job_fields
-from rankwise.clusters.variables import master_port, optional_int, require_below, require_flags_match, required_int
+from rankwise.clusters.variables import master_port, require_below, require_flags_match
+from rankwise.environment import optional_int, required_int
 from rankwise.errors import ConfigurationError
 
 _BECAUSE = "HOROVOD_RANK says that Horovod started this process"

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
-from rankwise.clusters.variables import master_port, optional_int, require_below
+from rankwise.clusters.variables import master_port, require_below
+from rankwise.environment import optional_int
 from rankwise.errors import ConfigurationError
 
 

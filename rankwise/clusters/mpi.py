@@ -11,15 +11,8 @@ from dataclasses import dataclass
 from rankwise.clusters import slurm
 from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
 from rankwise.clusters.hostlist import expand_hosts
-from rankwise.clusters.variables import (
-    derived_port,
-    master_port,
-    optional_int,
-    require_below,
-    require_flags_match,
-    require_within,
-    required_int,
-)
+from rankwise.clusters.variables import derived_port, master_port, require_below, require_flags_match, require_within
+from rankwise.environment import optional_int, required_int
 from rankwise.errors import ConfigurationError
 
 _JOB_NAMES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PALS_APID", "SLURM_JOB_ID", "SLURM_STEP_ID")

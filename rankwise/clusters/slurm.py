@@ -6,14 +6,8 @@ from typing import Any
 
 from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
 from rankwise.clusters.hostlist import expand_counts, expand_hosts
-from rankwise.clusters.variables import (
-    derived_port,
-    master_port,
-    optional_int,
-    require_below,
-    required_int,
-    required_text,
-)
+from rankwise.clusters.variables import derived_port, master_port, require_below
+from rankwise.environment import optional_int, required_int, required_text
 from rankwise.errors import ConfigurationError
 
 _MAX_ID = 2**32 - 1

@@ -5,14 +5,8 @@ from pathlib import PurePath
 
 from rankwise.clusters.base import Cluster, Layout, Request, Topology
 from rankwise.clusters.slurm import job_fields
-from rankwise.clusters.variables import (
-    master_port,
-    optional_int,
-    require_below,
-    require_flags_match,
-    require_within,
-    required_int,
-)
+from rankwise.clusters.variables import master_port, require_below, require_flags_match, require_within
+from rankwise.environment import optional_int, required_int
 from rankwise.errors import ConfigurationError
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from rankwise.containers import leaves_in, map_leaves
+from rankwise.diagnostics import activity, stacks, wording
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError, RankwiseError, suggest
-from rankwise.health import activity, stacks, wording
-from rankwise.health.activity import operation
 
 T = TypeVar("T")
 
@@ -101,11 +101,11 @@ class Collective(ABC):
 
     def _reduce_copies(self, tensors: list[Tensor], op: str) -> list[Tensor]:
         """Scalars of one dtype and device travel together, so that a dict of metrics costs one round."""
-        parcels: dict[Any, list[int]] = {}
+        bundles: dict[Any, list[int]] = {}
         for place, tensor in enumerate(tensors):
-            parcels.setdefault((tensor.dtype, tensor.device) if tensor.dim() == 0 else place, []).append(place)
+            bundles.setdefault((tensor.dtype, tensor.device) if tensor.dim() == 0 else place, []).append(place)
         totals = [tensor.detach() for tensor in tensors]
-        for places in parcels.values():
+        for places in bundles.values():
             with operation("reduce", self.size):
                 if len(places) == 1:
                     (place,) = places

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives.base import Collective
-from rankwise.health.activity import operation
+from rankwise.diagnostics.activity import operation
 
 Name = TypeVar("Name", bound=Hashable)
 

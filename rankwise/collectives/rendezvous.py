@@ -23,13 +23,16 @@ _POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Seat:
+class Rendezvous:
     """What a launcher hands a rank: its own layout and, on rank zero, the socket that is already listening."""
 
     layout: Layout
     listener: socket.socket | None = None
     is_thread: bool = False
     """True where several ranks share this process, which must then keep no rank in its environment."""
+
+
+Seat = Rendezvous  # its released name, with which plugins annotate find_seat
 
 
 def stays_on_loopback(layout: Layout) -> bool:
@@ -54,10 +57,10 @@ def listen(layout: Layout, port: int = 0) -> socket.socket:
     return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
 
 
-def reserve(layout: Layout) -> Seat:
+def reserve(layout: Layout) -> Rendezvous:
     """Open rank zero's socket before the others start, so that no other job can take the port in between."""
     if layout.topology.rank != 0 or layout.store_is_served or has_store(layout):
-        return Seat(layout)
+        return Rendezvous(layout)
     try:
         listener = listen(layout, layout.port or 0)
     except OSError as error:
@@ -65,15 +68,15 @@ def reserve(layout: Layout) -> Seat:
             f"Rank 0 cannot listen on port {layout.port}: {error.strerror}. Set MASTER_PORT to a free port"
             + (", or unset it to let rankwise pick one." if layout.topology.num_nodes == 1 else " on every node.")
         ) from error
-    return Seat(replace(layout, port=listener.getsockname()[1]), listener)
+    return Rendezvous(replace(layout, port=listener.getsockname()[1]), listener)
 
 
-def open_store(seat: Seat, timeout: float) -> dist.Store:
+def open_store(rendezvous: Rendezvous, timeout: float) -> dist.Store:
     """The job's store. It lives as long as the process, so that later process groups can meet there too."""
-    key = _key(seat.layout)
+    key = _key(rendezvous.layout)
     if key not in _stores:
-        seat = seat if seat.listener else reserve(seat.layout)
-        layout, listener = seat.layout, seat.listener
+        rendezvous = rendezvous if rendezvous.listener else reserve(rendezvous.layout)
+        layout, listener = rendezvous.layout, rendezvous.listener
         assert layout.port is not None
         address = layout.address if layout.store_is_served else address_of(layout)
         if listener is None:
@@ -93,11 +96,11 @@ def open_store(seat: Seat, timeout: float) -> dist.Store:
     return _stores[key]
 
 
-def fresh_store(seat: Seat, purpose: str, timeout: float) -> dist.Store:
+def fresh_store(rendezvous: Rendezvous, purpose: str, timeout: float) -> dist.Store:
     """An unused part of the job's store, the same for each rank's nth call with this ``purpose``."""
-    use = (_key(seat.layout), purpose)
+    use = (_key(rendezvous.layout), purpose)
     _uses[use] += 1
-    return dist.PrefixStore(f"{purpose}{_uses[use]}", open_store(seat, timeout))
+    return dist.PrefixStore(f"{purpose}{_uses[use]}", open_store(rendezvous, timeout))
 
 
 def has_store(layout: Layout) -> bool:

@@ -19,8 +19,8 @@ from typing import Any
 
 from rankwise.accelerators.cpu import usable_cores
 from rankwise.collectives.base import Collective
+from rankwise.diagnostics.activity import job_is_lost
 from rankwise.errors import RankFailedError
-from rankwise.health.activity import job_is_lost
 
 _SEMAPHORE_BYTES = 128  # more than any libc's sem_t, and a cache line of its own
 _SPIN_SECONDS = 300e-6  # about what waking from a sleep would cost a few times over

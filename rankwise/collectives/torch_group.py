@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.collectives.base import Collective
-from rankwise.collectives.rendezvous import Seat, fresh_store, stays_on_loopback
+from rankwise.collectives.base import Collective, SerialCollective
+from rankwise.collectives.rendezvous import Rendezvous, fresh_store, stays_on_loopback
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
@@ -30,6 +31,7 @@ class TorchCollective(Collective):
         self.cpu_group = cpu_group or group
         self.shared: SharedMemory | None = None
         self.timeout: float | None = None
+        self.subgroups: dict[tuple[int, ...], TorchCollective] = {}
         self._default_group = dist.group.WORLD
 
     @property
@@ -81,23 +83,23 @@ class TorchCollective(Collective):
 
 
 def join_world(
-    seat: Seat, device: torch.device, *, backend: str, timeout: float, shared_memory: bool = True
+    rendezvous: Rendezvous, device: torch.device, *, backend: str, timeout: float, shared_memory: bool = True
 ) -> TorchCollective:
     """The collective of all ranks. Creates torch's default group, or adopts one that exists already."""
     global _world  # noqa: PLW0603 - mirrors torch's own process-wide default group
-    topology = seat.layout.topology
+    topology = rendezvous.layout.topology
     limit = timeout + _AFTER_THE_WATCHDOG
     wait = timedelta(seconds=limit)
     if dist.is_initialized():
-        _check_adoptable(seat, device, backend)
+        _check_adoptable(rendezvous, device, backend)
     else:
-        if stays_on_loopback(seat.layout):
+        if stays_on_loopback(rendezvous.layout):
             interface = "lo" if sys.platform == "linux" else "lo0"
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         dist.init_process_group(
             backend,
-            store=fresh_store(seat, "group", timeout),
+            store=fresh_store(rendezvous, "group", timeout),
             rank=topology.rank,
             world_size=topology.world_size,
             timeout=wait,
@@ -117,12 +119,26 @@ def join_world(
     return _world
 
 
+def subgroup(world: Collective, colours: Sequence[int], timeout: float) -> Collective:
+    """Collective: the ranks that have this rank's colour, given every rank's."""
+    members = [[rank for rank, each in enumerate(colours) if each == colour] for colour in sorted(set(colours))]
+    if len(members) in (1, world.size):
+        return world if len(members) == 1 else SerialCollective(world.device)
+    known = world.subgroups if isinstance(world, TorchCollective) else {}  # they outlive a launch, as the world does
+    if (key := tuple(colours)) not in known:
+        wait = timedelta(seconds=timeout + _AFTER_THE_WATCHDOG)
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait)
+        cpu_group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait, backend="gloo")
+        known[key] = TorchCollective(world.device, group, cpu_group)
+    return known[key]
+
+
 def current_world() -> TorchCollective | None:
     return _world if _world is not None and _world.is_open else None
 
 
-def _check_adoptable(seat: Seat, device: torch.device, backend: str) -> None:
-    topology = seat.layout.topology
+def _check_adoptable(rendezvous: Rendezvous, device: torch.device, backend: str) -> None:
+    topology = rendezvous.layout.topology
     found = (dist.get_rank(), dist.get_world_size())
     if found != (topology.rank, topology.world_size):
         raise ConfigurationError(

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.collectives.rendezvous import Seat, fresh_store, stays_on_loopback
+from rankwise.collectives.rendezvous import Rendezvous, fresh_store, stays_on_loopback
 from rankwise.collectives.torch_group import join_world
 from rankwise.containers import map_tensors
 
@@ -71,19 +71,21 @@ class _HostGroup(dist.ProcessGroup):
     _reduce_scatter_base = _through_host("_reduce_scatter_base")
 
 
-def join_hosts(seat: Seat, timeout: float) -> Any:
+def join_hosts(rendezvous: Rendezvous, timeout: float) -> Any:
     """Create the calling rank's default group, and return a gloo group of the same ranks for our own use."""
     with _installing:
         if _BACKEND not in dist.Backend.backend_list:
             dist.Backend.register_backend(_BACKEND, _HostGroup, devices=["cpu", "xla"])
-            if seat.is_thread:
+            if rendezvous.is_thread:
                 _give_each_thread_a_world()
-    if not seat.is_thread:
-        return join_world(seat, torch.device("cpu"), backend=_BACKEND, timeout=timeout, shared_memory=False).cpu_group
-    if stays_on_loopback(seat.layout):
+    if not rendezvous.is_thread:
+        return join_world(
+            rendezvous, torch.device("cpu"), backend=_BACKEND, timeout=timeout, shared_memory=False
+        ).cpu_group
+    if stays_on_loopback(rendezvous.layout):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    topology, wait = seat.layout.topology, timedelta(seconds=timeout)
-    store = fresh_store(seat, "group", timeout)
+    topology, wait = rendezvous.layout.topology, timedelta(seconds=timeout)
+    store = fresh_store(rendezvous, "group", timeout)
     dist.init_process_group(_BACKEND, store=store, rank=topology.rank, world_size=topology.world_size, timeout=wait)
     return dist.new_group(backend="gloo", timeout=wait)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Cluster, Layout, Request, Topology
@@ -81,18 +81,18 @@ def _precision(flags: Flags, reasons: dict[str, str]) -> Precision:
         return flags.precision
     if flags.precision is None:
         reasons["precision"] = "the default"
-    return PRECISIONS.create("32-true" if flags.precision is None else str(flags.precision))
+    return cast(Precision, PRECISIONS.create("32-true" if flags.precision is None else str(flags.precision)))
 
 
 def _cluster(flags: Flags, env: Mapping[str, str], reasons: dict[str, str]) -> Cluster:
     if isinstance(flags.cluster, Cluster):
         return flags.cluster
     if not is_auto(flags.cluster):
-        return CLUSTERS.create(flags.cluster)
+        return cast(Cluster, CLUSTERS.create(flags.cluster))
     # A rank's environment holds the RANK that we exported, which would look like torchrun's.
     if (membership := Membership.read(env)) is not None:
         reasons["cluster"] = "this process is part of a running job"
-        return CLUSTERS.create(membership.cluster if membership.cluster in CLUSTERS else "local")
+        return cast(Cluster, CLUSTERS.create(membership.cluster if membership.cluster in CLUSTERS else "local"))
     cluster, reasons["cluster"] = detect_cluster(env)
     return cluster
 

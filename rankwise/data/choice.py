@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, SequentialSampler
 
+from rankwise.context import RankContext
 from rankwise.data.indexed import IndexedReader
 from rankwise.data.inspection import Source, is_map_style, is_split_already, length_of
 from rankwise.data.purpose import Purpose
@@ -14,9 +15,6 @@ from rankwise.data.streams import StreamReader
 from rankwise.data.substitutes import follows_its_sampler
 from rankwise.errors import ConfigurationError
 from rankwise.rank_zero import rank_zero_info
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
 
 
 class _Facts(NamedTuple):
@@ -29,33 +27,33 @@ class _Facts(NamedTuple):
     """Where the order is shared piece by piece, which ranks must then ask for at the same steps."""
 
 
-def choose_reader(strategy: Engine, loader: Any, purpose: Purpose) -> Reader:
+def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader:
     """Collective."""
-    options = strategy.plan.options
+    options = context.options
     if not is_map_style(loader):
         splits = options.shard_streams and options.use_distributed_sampler and not is_split_already(loader)
-        return (StreamReader if splits else Reader)(strategy, loader, purpose)
-    if strategy.world_size == 1 and purpose is not Purpose.TRAIN:
-        return Reader(strategy, loader, purpose)
+        return (StreamReader if splits else Reader)(context, loader, purpose)
+    if context.world_size == 1 and purpose is not Purpose.TRAIN:
+        return Reader(context, loader, purpose)
     # The probe may take a batch from a subclass that keeps one iterator for good, so spare those that stay unsplit.
-    may_split = strategy.world_size > 1 and options.use_distributed_sampler and not is_split_already(loader)
-    facts = strategy.gather_objects(_facts_of(loader, probe=may_split))
+    may_split = context.world_size > 1 and options.use_distributed_sampler and not is_split_already(loader)
+    facts = context.world.gather_objects(_facts_of(loader, probe=may_split))
     split_already = any(fact.split_already for fact in facts)
     if not all(fact.indexed for fact in facts):
         if options.use_distributed_sampler and not split_already:
-            strategy.feed.warn_once(
+            context.warn_once(
                 f"{type(loader).__name__}.__iter__ does not take its batches from the loader's batch sampler, so it "
                 "cannot be split over the ranks. Split it yourself, and pass use_distributed_sampler=False to say so."
             )
-        return Reader(strategy, loader, purpose)
+        return Reader(context, loader, purpose)
     same_rows = len({fact.rows for fact in facts}) == 1
-    shared = not split_already and same_rows and (options.use_distributed_sampler or strategy.world_size == 1)
+    shared = not split_already and same_rows and (options.use_distributed_sampler or context.world_size == 1)
     if shared:
         _check_alike(facts)
-        _warn_if_unshuffled(strategy, loader, purpose)
+        _warn_if_unshuffled(context, loader, purpose)
     elif options.use_distributed_sampler and not split_already:
         rank_zero_info("The ranks' %s differ in length, so each reads all of its own.", type(loader.dataset).__name__)
-    reader = IndexedReader(strategy, loader, purpose, shared=shared)
+    reader = IndexedReader(context, loader, purpose, shared=shared)
     reader.common_rows = shared or (split_already and same_rows)
     return reader
 
@@ -89,10 +87,10 @@ def _check_alike(facts: list[_Facts]) -> None:
                 )
 
 
-def _warn_if_unshuffled(strategy: Engine, loader: DataLoader[Any], purpose: Purpose) -> None:
+def _warn_if_unshuffled(context: RankContext, loader: DataLoader[Any], purpose: Purpose) -> None:
     in_order = type(Source.of(loader).sampler) is SequentialSampler
-    if in_order and purpose is Purpose.TRAIN and strategy.world_size > 1:
-        strategy.feed.warn_once(
+    if in_order and purpose is Purpose.TRAIN and context.world_size > 1:
+        context.warn_once(
             "The training loader has shuffle=False, and is read in order, as on one device. "
             "Stock Lightning shuffles it on several devices: pass shuffle=True if you relied on that."
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rankwise.context import RankContext
 from rankwise.data import positions, randomness
 from rankwise.data.choice import choose_reader
 from rankwise.data.fillers import metrics_untouched
@@ -14,91 +15,94 @@ from rankwise.data.inspection import epoch_takers, is_map_style, length_of
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Position, Reader
 from rankwise.errors import ConfigurationError
-from rankwise.rank_zero import rank_zero_warn
 
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+Place = Callable[[Any], Any]
 
 
 class Feed:
-    def __init__(self, strategy: Engine) -> None:
-        self._strategy = strategy
+    def __init__(self, context: RankContext) -> None:
+        self.context = context
+        self.batch_share = 1.0
+        """The weight of this rank's batch in a step's mean over ranks, where ranks get unequal batches."""
+        self.gathered_rows: int | None = None
+        """While ``training_step_end`` or its like runs on all of a replica's ranks alike: the rows of their batch."""
         self._open_fillers = 0
-        self._open_batches = 0
+        self.open_batches = 0
+        """The evaluation batches in progress that are fillers, or that a replica shares."""
         self._share_outside = 1.0
         self.after_fit: dict[str, Any] | None = None
         """The checkpoint entry for where the Trainer's latest fit stopped."""
-        self._warned: set[str] = set()
         self._tracks: list[_Track] = []
         self._unclaimed: list[list[Position]] = []
         self._random_at_batch: Any = None
         self._evaluation_was_warm = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracks": [], "_open_fillers": 0, "_open_batches": 0}  # open passes do not travel
+        return vars(self) | {"_tracks": [], "_open_fillers": 0, "open_batches": 0}  # open passes do not travel
+
+    def rebind(self, context: RankContext) -> None:
+        """Positions outlive a launch, and its groups do not."""
+        self.context, self.batch_share = context, 1.0
+        for track in self._tracks:
+            track.reader.context = context
+
+    @property
+    def has_no_rows(self) -> bool:
+        """The current batch only keeps this rank in step."""
+        return self._open_fillers > 0 or self.batch_share == 0
 
     @property
     def is_filler(self) -> bool:
-        return self._open_fillers > 0
-
-    def warn_once(self, message: str, *, key: str | None = None) -> None:
-        if (key or message) not in self._warned:
-            self._warned.add(key or message)
-            rank_zero_warn(message, stacklevel=2)
+        """The current batch has no rows, or is being evaluated by another rank too, whose results count."""
+        return self.has_no_rows or (self.context.repeats_rows and self.open_batches > 0)
 
     @contextmanager
     def evaluating(self, *, filler: bool) -> Iterator[None]:
         """Around everything that is done with one evaluation batch."""
-        strategy = self._strategy
-        if not filler and strategy.data_replica[1] == strategy.world_size:
+        if not filler and self.context.replica.size == 1:
             yield
             return
-        if not self._open_batches:
-            self._share_outside = strategy.batch_share
+        if not self.open_batches:
+            self._share_outside = self.batch_share
         # Counted, because loaders that are zipped leave their batches in the order in which they entered them.
-        self._open_batches += 1
+        self.open_batches += 1
         self._open_fillers += filler
         try:
             # Ranks that divide one batch among them learn only on the way whether they got a row.
-            with metrics_untouched(lambda: filler or strategy.batch_share == 0):
+            with metrics_untouched(lambda: filler or self.batch_share == 0 or self.context.repeats_rows):
                 yield
         finally:
-            self._open_batches -= 1
+            self.open_batches -= 1
             self._open_fillers -= filler
-            strategy.batch_share = self._share_outside
+            self.batch_share = self._share_outside
 
     # The plain loop.
 
-    def shard(self, loader: Iterable[Any], *, train: bool) -> Iterable[Any]:
-        """Collective the first time: the plain loop's loader, split and on the device."""
+    def shard(self, loader: Iterable[Any], place: Place, *, train: bool) -> Iterable[Any]:
+        """Collective the first time: the plain loop's loader, split, and with ``place`` applied to each batch."""
         if isinstance(loader, Shard):
             loader = loader.given
-        if not self._strategy.joined:
-            raise ConfigurationError(
-                "strategy.shard() was called outside a launch, where no ranks exist. "
-                "Put the loop in a function, and call rankwise.connect(...).launch(that_function)."
-            )
         if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
             raise ConfigurationError(f"strategy.shard() got {loader!r}, which is not iterable. Pass a DataLoader.")
         purpose = Purpose.TRAIN if train else Purpose.EVALUATE
         known = (track for track in self._tracks if track.given() is loader and track.reader.purpose is purpose)
         if (track := next(known, None)) is None:
-            self._tracks.append(track := _Track(choose_reader(self._strategy, loader, purpose), loader))
+            self._tracks.append(track := _Track(choose_reader(self.context, loader, purpose), loader))
             track.reader.agree_on_length()
-        shard = Shard(self, track, loader)
+        shard = Shard(self, track, loader, place)
         track.shards.add(shard)
         return shard
 
-    def _pass(self, track: _Track, loader: Any) -> Iterator[Any]:
-        reader, strategy = track.reader, self._strategy
+    def _pass(self, track: _Track, loader: Any, place: Place) -> Iterator[Any]:
+        reader, context = track.reader, self.context
         self._take_over_from_dropped(track)
         if reader.purpose is Purpose.EVALUATE:
-            reader.was_warm |= self._evaluation_was_warm and reader.mark is None
+            reader.was_warm |= self._evaluation_was_warm and reader.cursor is None
             track.start_epoch(loader)
             for batch in reader:
-                with self.evaluating(filler=reader.mark is not None and reader.mark.filler):
-                    yield strategy.place(batch)
-                strategy.control.poll()
+                with self.evaluating(filler=reader.cursor is not None and reader.cursor.filler):
+                    yield place(batch)
+                context.control.poll()
             return
         saved = self._claim(track)
         if saved is not None:
@@ -108,10 +112,10 @@ class Feed:
             reader.seek(saved)
             if saved[0]["pass"] is not None and self._random_at_batch is not None:
                 # Whatever ran since load() ran before the saved batch in the unbroken run.
-                randomness.restore(self._random_at_batch, strategy.device)
+                randomness.restore(self._random_at_batch, context.device)
                 self._random_at_batch = None
         for batch in reader:
-            yield strategy.place(batch)
+            yield place(batch)
 
     def _take_over_from_dropped(self, track: _Track) -> None:
         """A loop that builds a new loader each epoch goes on counting, and leaves no trail of old ones."""
@@ -141,7 +145,7 @@ class Feed:
         training = [track for track in self._tracks if track.reader.purpose is Purpose.TRAIN]
         begun = [track for track in training if track.has_claimed and track.saved is None]
         warm = any(track.reader.is_warm for track in self._tracks if track not in training)
-        entry = positions.gather(self._strategy, [track.position() for track in begun])
+        entry = positions.gather(self.context, [track.position() for track in begun])
         gathered = dict(zip(begun, entry["loaders"], strict=False))
         in_order = (gathered.get(track, track.saved) for track in training)
         entry["loaders"] = [saved for saved in in_order if saved is not None] + self._unclaimed
@@ -155,9 +159,9 @@ class Feed:
         self._evaluation_was_warm = state["evaluation_warm"]
         for track in self._tracks:
             track.saved, track.has_claimed = None, False
-        self._random_at_batch = positions.random_state(self._strategy, state)
+        self._random_at_batch = positions.random_state(self.context, state)
         if self._random_at_batch is not None:
-            randomness.restore(self._random_at_batch, self._strategy.device)
+            randomness.restore(self._random_at_batch, self.context.device)
 
 
 def name_of(loader: Any) -> str:
@@ -197,14 +201,15 @@ class _Track:
         self.epochs += 1
 
     def position(self) -> Position:
-        return self.reader.position(self.reader.point(self.reader.mark)) | {"name": self.name, "epochs": self.epochs}
+        return self.reader.position(self.reader.point(self.reader.cursor)) | {"name": self.name, "epochs": self.epochs}
 
 
 class Shard:
     """What ``strategy.shard`` returns. Other attributes are the loader's."""
 
-    def __init__(self, feed: Feed, track: _Track, given: Any) -> None:
+    def __init__(self, feed: Feed, track: _Track, given: Any, place: Place) -> None:
         self._feed = feed
+        self._place = place
         self._track = track
         self.given = given
 
@@ -217,4 +222,4 @@ class Shard:
         return len(self._track.reader)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._feed._pass(self._track, self.given)
+        yield from self._feed._pass(self._track, self.given, self._place)

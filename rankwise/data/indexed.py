@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from rankwise.context import RankContext
 from rankwise.data import randomness
-from rankwise.data.dealing import Deal
 from rankwise.data.inspection import Source, has_own_iter, is_stateful, length_of, overlaid, samplers_in
-from rankwise.data.lockstep import Mark, Marked
+from rankwise.data.lockstep import CursorBatches, LoaderCursor
 from rankwise.data.order import Order, unseen
-from rankwise.data.purpose import Purpose, deal_for
+from rankwise.data.purpose import Purpose, batch_split_for
 from rankwise.data.reader import Position, Reader
-from rankwise.data.substitutes import Dealer, indices_of, split_copy
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+from rankwise.data.splitting import BatchSplit
+from rankwise.data.substitutes import SamplerOverride, indices_of, split_copy
 
 
 class _Place(NamedTuple):
@@ -32,17 +30,17 @@ class _Place(NamedTuple):
 class IndexedReader(Reader):
     """With ``shared``, ranks take parts of rank zero's order. Without, each follows its own sampler."""
 
-    def __init__(self, strategy: Engine, loader: DataLoader[Any], purpose: Purpose, *, shared: bool) -> None:
-        super().__init__(strategy, loader, purpose)
+    def __init__(self, context: RankContext, loader: DataLoader[Any], purpose: Purpose, *, shared: bool) -> None:
+        super().__init__(context, loader, purpose)
         self._shared = shared
         self.kind = "shared" if shared else "own"
-        if shared and strategy.world_size > 1:
-            split = split_copy(loader, strategy, purpose)
+        if shared and context.world_size > 1:
+            split = split_copy(loader, context, purpose)
             self._loader = lambda: split
         source = Source.of(loader)
         self._attribute, self._outer, self._rows = source.attribute, source.outer, length_of(loader.dataset)
-        self._dealer = Dealer(getattr(self.loader, source.attribute))
-        self._dealt: deque[tuple[_Place, Any, bool]] = deque()
+        self._override = SamplerOverride(getattr(self.loader, source.attribute))
+        self._issued: deque[tuple[_Place, Any, bool]] = deque()
         self.common_rows = shared
         """Whether an index means the same row on every rank."""
 
@@ -50,21 +48,21 @@ class IndexedReader(Reader):
     def _source(self) -> Source:
         return Source.behind(self._attribute, self._outer)
 
-    def _deal(self, *, split: bool) -> Deal:
-        return deal_for(self._strategy, self.purpose, self._source.size, self._source.drop_last, split=split)
+    def _batch_split(self, *, split: bool) -> BatchSplit:
+        return batch_split_for(self.context, self.purpose, self._source.size, self._source.drop_last, split=split)
 
     def _order(self) -> Order:
-        collective = self._strategy.collective if self._shared else None
+        collective = self.context.world if self._shared else None
         return Order(self._source, self._memory, collective, resumable=self.purpose is Purpose.TRAIN)
 
     def agree_on_length(self) -> None:
         if not self._shared:
             super().agree_on_length()
-        elif self._strategy.world_size > 1:
-            self._lengths = [self._strategy.broadcast(length_of(self.loader))]
+        elif self.context.world_size > 1:
+            self._lengths = [self.context.world.broadcast(length_of(self.loader))]
 
-    def _in_step(self, batches: Marked) -> Marked:
-        if self._shared or self._strategy.world_size == 1:
+    def _in_step(self, batches: CursorBatches) -> CursorBatches:
+        if self._shared or self.context.world_size == 1:
             return batches
         source = self._source
         counts_right = source.size is not None and type(source.sampler).__module__.startswith("torch.")
@@ -72,7 +70,7 @@ class IndexedReader(Reader):
             if len(set(self._lengths)) == 1:
                 return self._compare(batches)
             if self.purpose is Purpose.TRAIN:
-                return islice(self._compare(batches), max(0, len(self) - (self.mark.steps if self.mark else 0)))
+                return islice(self._compare(batches), max(0, len(self) - (self.cursor.steps if self.cursor else 0)))
         return super()._in_step(batches)
 
     def _start(self) -> Iterator[Any]:
@@ -82,65 +80,67 @@ class IndexedReader(Reader):
                 order.open()
             return order, 0
 
-        return self._read(start, self._deal(split=self._shared), resumed_at=None)
+        return self._read(start, self._batch_split(split=self._shared), resumed_at=None)
 
-    def _read(self, start: Callable[[], tuple[Order, int]], deal: Deal, *, resumed_at: int | None) -> Iterator[Any]:
-        source, dealer, loader, first = self._source, self._dealer, self.loader, self.mark
-        dealt: deque[tuple[_Place, Any, bool]] = deque()
+    def _read(
+        self, start: Callable[[], tuple[Order, int]], batch_split: BatchSplit, *, resumed_at: int | None
+    ) -> Iterator[Any]:
+        source, override, loader, first = self._source, self._override, self.loader, self.cursor
+        issued: deque[tuple[_Place, Any, bool]] = deque()
 
         def indices(order: Order, begin: int) -> Iterator[Any]:
             used = begin
-            for hand in deal.hands(order.take):
-                used += hand.used
-                chosen = indices_of(source, hand)
-                if used > (resumed_at or 0) or self.mark is not first:  # else the loader is skipping ahead
-                    dealt.append((_Place(order, begin, used), chosen, hand.filler))
+            for rank_batch in batch_split.batches(order.take):
+                used += rank_batch.used
+                chosen = indices_of(source, rank_batch)
+                if used > (resumed_at or 0) or self.cursor is not first:  # else the loader is skipping ahead
+                    issued.append((_Place(order, begin, used), chosen, rank_batch.filler))
                 yield chosen
 
-        def dealing(action: Callable[[], Any]) -> Any:
-            dealer.deal = lambda: indices(*start())
+        def with_override(action: Callable[[], Any]) -> Any:
+            override.indices = lambda: indices(*start())
             try:
-                with overlaid(loader, {source.attribute: dealer}):
+                with overlaid(loader, {source.attribute: override}):
                     return action()
             finally:
-                dealer.deal = None
+                override.indices = None
 
         def batches(iterator: Iterator[Any]) -> Iterator[Any]:
             own_iter = has_own_iter(loader)  # which may turn to the sampler at any time
             end = object()
-            while (batch := dealing(lambda: next(iterator, end)) if own_iter else next(iterator, end)) is not end:
-                self._dealt = dealt
+            while (batch := with_override(lambda: next(iterator, end)) if own_iter else next(iterator, end)) is not end:
+                self._issued = issued
                 yield batch
 
         # An iterator that the loader keeps may stem from a look at it outside the loop.
         if getattr(loader, "_initial_iter_for_state_dict", False):
             vars(loader).update(_initial_iter_for_state_dict=False, _iterator=None)
         if hasattr(getattr(loader, "_iterator", None), "_index_sampler"):
-            loader._iterator._index_sampler = dealer
+            loader._iterator._index_sampler = override
         overlay = {}
-        if self.purpose is not Purpose.TRAIN and deal.count > 1 and not getattr(loader, "in_order", True):
-            self._strategy.feed.warn_once(
+        if self.purpose is not Purpose.TRAIN and batch_split.count > 1 and not getattr(loader, "in_order", True):
+            self.context.warn_once(
                 "in_order=False is set aside for evaluation on several ranks, which must reach the last rows together."
             )
             overlay["in_order"] = True
-        return batches(dealing(lambda: self._iterate(overlay, resumed=resumed_at is not None)))
+        return batches(with_override(lambda: self._iterate(overlay, resumed=resumed_at is not None)))
 
-    def _annotate(self, batch: Any, mark: Mark) -> Any:
-        if self._dealt:
-            mark.place, mark.indices, mark.filler = self._dealt.popleft()
+    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+        if self._issued:
+            cursor.place, cursor.indices, cursor.filler = self._issued.popleft()
         return batch
 
     # Position.
 
     @property
     def layout(self) -> list[int]:
-        return [self._strategy.data_replica[1], self._source.size or 1]
+        return [self.context.data_replica[1], self._source.size or 1]
 
-    def _describe(self, mark: Mark) -> dict[str, Any]:
-        place = mark.place
+    def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
+        place = cursor.place
         if not isinstance(place, _Place):  # a subclass that never asked its sampler
-            return super()._describe(mark)
-        if self._shared and self._strategy.rank != 0:
+            return super()._describe(cursor)
+        if self._shared and self.context.rank != 0:
             return {}
         return {
             "order": place.order.state(place.used),
@@ -153,10 +153,10 @@ class IndexedReader(Reader):
     def _seek_into_pass(self, positions: list[Position], own: Position | None) -> int:
         lead = positions[0] if self._shared else own
         if "order" not in positions[0]["pass"]:
-            unsplit = self._strategy.world_size == 1 or not self._shared
+            unsplit = self.context.world_size == 1 or not self._shared
             return super()._seek_into_pass(positions, own) if unsplit else self._start_over(positions[0])
         if positions[0]["pass"]["rows"] != length_of(self.loader.dataset) and self._shared:
-            self._strategy.feed.warn_once(
+            self.context.warn_once(
                 f"The dataset had {positions[0]['pass']['rows']} rows when the checkpoint was saved mid-epoch and has "
                 f"{length_of(self.loader.dataset)} now, so the epoch's data starts over."
             )
@@ -166,7 +166,7 @@ class IndexedReader(Reader):
         steps = self._replay(lead, own) if lead is not None and self._everywhere(replayable) else None
         if steps is None:
             steps = self._leave_out_seen(positions)
-        is_heir = own is not None or (self._shared and self._strategy.rank == 0)
+        is_heir = own is not None or (self._shared and self.context.rank == 0)
         self._memory.restore(randomness.decode((own or positions[0])["memory"]) if is_heir else before)
         return self._start_over(positions[0]) if steps is None else steps
 
@@ -176,7 +176,7 @@ class IndexedReader(Reader):
         return bool(alike and saved["pass"]["batched"] == (self._source.size is None))
 
     def _everywhere(self, true_here: bool) -> bool:
-        return all(self._strategy.gather_objects(true_here))
+        return all(self.context.world.gather_objects(true_here))
 
     def _replay(self, lead: Position, own: Position | None) -> int | None:
         saved, loader = lead["pass"], self.loader
@@ -192,14 +192,20 @@ class IndexedReader(Reader):
             return None
         if own is not None and keeps_state and (unchanged or not skips_itself):
             loader.load_state_dict(own["state"])
-        deal = self._deal(split=self._shared)
+        batch_split = self._batch_split(split=self._shared)
         steps = saved["steps"]
         if not unchanged:
             units = length_of(self._source.sampler) if length_of(self) is not None else None
-            steps = used // deal.stride if units is None else deal.steps(units) - deal.steps(max(0, units - used))
-            steps = self._strategy.broadcast(steps)
-        first = Mark(steps=steps, place=_Place(order, begin, used), state=own["state"] if own and unchanged else None)
-        self._continue(first, deal, own["pass"]["ahead"] if own and unchanged else ())
+            steps = (
+                used // batch_split.stride
+                if units is None
+                else batch_split.steps(units) - batch_split.steps(max(0, units - used))
+            )
+            steps = self.context.world.broadcast(steps)
+        first = LoaderCursor(
+            steps=steps, place=_Place(order, begin, used), state=own["state"] if own and unchanged else None
+        )
+        self._continue(first, batch_split, own["pass"]["ahead"] if own and unchanged else ())
         return int(steps)
 
     def _leave_out_seen(self, positions: list[Position]) -> int | None:
@@ -217,21 +223,23 @@ class IndexedReader(Reader):
         units: Sequence[Any] = order.everything()
         regrouped = together and not self._shared
         if regrouped:
-            parts = dict(self._strategy.gather_objects((self._strategy.data_replica[0], list(units))))
-            units = [unit for step in zip_longest(*parts.values()) for unit in step if unit is not None]
+            parts = self.context.gather_parts(list(units))
+            units = [unit for step in zip_longest(*parts) for unit in step if unit is not None]
         left = unseen(units, seen, distinct=regrouped)
         if self._source.size is not None and not regrouped and saved[0]["order"]["origin"] and len(saved) == 1:
             left = left[: max(0, len(units) - saved[0]["order"]["used"])]  # a sampler may draw with replacement
         order.replace(left, seen)
-        deal = self._deal(split=together)
-        steps = min(self._strategy.gather_objects(deal.steps(len(left))))
+        batch_split = self._batch_split(split=together)
+        steps = min(self.context.world.gather_objects(batch_split.steps(len(left))))
         done = max(0, (length_of(self) or 0) - steps)
-        self._continue(Mark(steps=done, place=_Place(order, 0, 0)), deal, ())
+        self._continue(LoaderCursor(steps=done, place=_Place(order, 0, 0)), batch_split, ())
         return done
 
-    def _continue(self, first: Mark, deal: Deal, ahead: Any) -> None:
+    def _continue(self, first: LoaderCursor, batch_split: BatchSplit, ahead: Any) -> None:
         def start() -> tuple[Order, int]:
-            return (self._order(), 0) if self.mark is not first else first.place[:2]
+            return (self._order(), 0) if self.cursor is not first else first.place[:2]
 
-        self.mark, first.resumed = first, True
-        self._prepared = lambda: self._marked(self._read(start, deal, resumed_at=first.place.used), first, ahead)
+        self.cursor, first.resumed = first, True
+        self._prepared = lambda: self._with_cursors(
+            self._read(start, batch_split, resumed_at=first.place.used), first, ahead
+        )

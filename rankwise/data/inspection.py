@@ -40,7 +40,7 @@ class Source:
     outer: Any
     """That attribute's value."""
     sampler: Any
-    """What yields the units to deal: rows if ``size`` is set, else ready-made batches or unbatched items."""
+    """What yields the units to split: rows if ``size`` is set, else ready-made batches or unbatched items."""
     size: int | None = None
     drop_last: bool = False
 

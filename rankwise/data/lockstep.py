@@ -6,21 +6,19 @@ import copy
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rankwise.containers import map_leaves
+from rankwise.context import RankContext
 from rankwise.data.inspection import is_map_style
 from rankwise.data.purpose import Purpose
 
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
-
 
 @dataclass(kw_only=True, eq=False)
-class Mark:
+class LoaderCursor:
     """Where a loader stands once a batch is used, however far it has read ahead by then."""
 
     steps: int = 0
@@ -35,48 +33,48 @@ class Mark:
     indices: Any = None
     """The batch's rows in a map-style dataset."""
     used: dict[str, int] | None = None
-    """The rows that all ranks together have taken from a dealt stream."""
+    """The rows that all ranks together have taken from a split stream."""
     state: Any = None
     """The ``state_dict`` of a stateful loader."""
-    following: tuple[Any, Mark] | None = field(default=None, repr=False)
-    """The random state in which the next batch was read, and that batch's mark."""
+    following: tuple[Any, LoaderCursor] | None = field(default=None, repr=False)
+    """The random state in which the next batch was read, and that batch's cursor."""
 
 
-Marked = Iterator[tuple[Any, Mark]]
+CursorBatches = Iterator[tuple[Any, LoaderCursor]]
 
 
-def until_first_ends(batches: Marked, strategy: Engine) -> Marked:
+def until_first_ends(batches: CursorBatches, context: RankContext) -> CursorBatches:
     """End on all ranks when one runs out. Reads a batch ahead, so that the news rides on the step's own exchange."""
     upcoming = next(batches, None)
-    ended = strategy.control.vote(upcoming is None)
+    ended = context.control.vote(upcoming is None)
     while not ended.result():
         assert upcoming is not None
         current, upcoming = upcoming, next(batches, None)
-        ended = strategy.control.vote(upcoming is None)
+        ended = context.control.vote(upcoming is None)
         yield current
-    finished = strategy.gather_objects(upcoming is None)
+    finished = context.world.gather_objects(upcoming is None)
     if not all(finished):
-        warn_uneven(strategy, finished.index(True))
+        warn_uneven(context, finished.index(True))
 
 
-def until_last_ends(batches: Marked, strategy: Engine) -> Marked:
+def until_last_ends(batches: CursorBatches, context: RankContext) -> CursorBatches:
     """Run to the end on every rank. One that is out of batches repeats its last as a filler."""
     upcoming = next(batches, None)
-    stocked = strategy.gather_objects(upcoming is not None)
+    stocked = context.world.gather_objects(upcoming is not None)
     if not any(stocked):
         return
     spare = None if upcoming is None else upcoming[0]
     if not all(stocked):
-        borrowed = strategy.broadcast(spare, stocked.index(True))
+        borrowed = context.world.broadcast(spare, stocked.index(True))
         spare = borrowed if upcoming is None else spare
-    mark = Mark()
+    cursor = LoaderCursor()
     while True:
         if upcoming is None:
-            mark = replace(mark, steps=mark.steps + 1, filler=True)
+            cursor = replace(cursor, steps=cursor.steps + 1, filler=True)
         else:
-            (spare, mark), upcoming = upcoming, next(batches, None)
-        more = strategy.control.vote(upcoming is not None)
-        yield copy.copy(spare) if isinstance(spare, dict | list) else spare, mark  # a step may pop from its batch
+            (spare, cursor), upcoming = upcoming, next(batches, None)
+        more = context.control.vote(upcoming is not None)
+        yield copy.copy(spare) if isinstance(spare, dict | list) else spare, cursor  # a step may pop from its batch
         if not more.result():
             return
 
@@ -101,8 +99,8 @@ def digest(batch: Any) -> int | None:
     return zlib.crc32(b"".join(parts)) if parts else None
 
 
-def warn_identical(strategy: Engine, loader: Any, purpose: Purpose) -> None:
-    options = strategy.plan.options
+def warn_identical(context: RankContext, loader: Any, purpose: Purpose) -> None:
+    options = context.options
     if not is_map_style(loader):
         fix = "Split the stream by rank yourself, or pass shard_streams=True."
     elif not options.use_distributed_sampler:
@@ -111,13 +109,13 @@ def warn_identical(strategy: Engine, loader: Any, purpose: Purpose) -> None:
         fix = "It chooses its own rows, so split them by rank there."
     if purpose is Purpose.TRAIN or options.use_distributed_sampler:
         name = type(getattr(loader, "dataset", loader)).__name__
-        strategy.feed.warn_once(
+        context.warn_once(
             f"Several ranks got an identical first batch from this {name}: they seem to read the same data. {fix}"
         )
 
 
-def warn_uneven(strategy: Engine, shortest: int) -> None:
-    strategy.feed.warn_once(
+def warn_uneven(context: RankContext, shortest: int) -> None:
+    context.warn_once(
         f"The ranks have unequal numbers of training batches, and rank {shortest} has the fewest. "
         "All end the epoch with it, so the others' last batches go unused. Split the data evenly to use them.",
         key="uneven",

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rankwise.context import RankContext
 from rankwise.data import randomness
 from rankwise.data.reader import Position
 
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
 
-
-def gather(strategy: Engine, loaders: list[Position], random: Any = None, **others: Any) -> dict[str, Any]:
+def gather(context: RankContext, loaders: list[Position], random: Any = None, **others: Any) -> dict[str, Any]:
     """Collective. ``entry["ranks"][rank]`` holds "random" and ``others``, ``entry["loaders"][n][rank]`` a position."""
-    random = randomness.capture(strategy.device) if random is None else random
+    random = randomness.capture(context.device) if random is None else random
     # A file holds a string once however often it is referred to, and seeded ranks often have the same state.
     texts: dict[str, str] = {}
 
@@ -24,14 +22,14 @@ def gather(strategy: Engine, loaders: list[Position], random: Any = None, **othe
             return [share(item) for item in value]
         return texts.setdefault(value, value) if type(value) is str else value
 
-    parts = share(strategy.gather_objects([{"random": randomness.encode(random), **others}, loaders]))
+    parts = share(context.world.gather_objects([{"random": randomness.encode(random), **others}, loaders]))
     by_loader = zip(*(part[1] for part in parts), strict=False)
     return {"ranks": [part[0] for part in parts], "loaders": [list(positions) for positions in by_loader]}
 
 
-def random_state(strategy: Engine, entry: dict[str, Any]) -> Any:
+def random_state(context: RankContext, entry: dict[str, Any]) -> Any:
     """This rank's random state to go on with. A new rank joins the others if they agree, else it keeps its own."""
     states = [rank["random"] for rank in entry["ranks"]]
-    if strategy.rank < len(states):
-        return randomness.decode(states[strategy.rank])
+    if context.rank < len(states):
+        return randomness.decode(states[context.rank])
     return randomness.decode(states[0]) if len(states) > 1 and len(set(states)) == 1 else None

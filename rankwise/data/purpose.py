@@ -1,14 +1,11 @@
-"""What a loader is read for, which decides how its last step is dealt."""
+"""What a loader is read for, which decides how its last step is split."""
 
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING
 
-from rankwise.data.dealing import Deal, Tail
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+from rankwise.context import RankContext
+from rankwise.data.splitting import BatchSplit, Tail
 
 
 class Purpose(enum.Enum):
@@ -17,12 +14,14 @@ class Purpose(enum.Enum):
     PREDICT = enum.auto()
 
 
-def deal_for(strategy: Engine, purpose: Purpose, size: int | None, drop_last: bool, *, split: bool = True) -> Deal:
-    index, parts = strategy.data_replica if split else (0, 1)
+def batch_split_for(
+    context: RankContext, purpose: Purpose, size: int | None, drop_last: bool, *, split: bool = True
+) -> BatchSplit:
+    index, parts = context.data_replica if split else (0, 1)
     if purpose is Purpose.PREDICT:
         tail = Tail.WHOLE
-    elif purpose is Purpose.TRAIN or not strategy.plan.options.exact_eval:
+    elif purpose is Purpose.TRAIN or not context.options.exact_eval:
         tail = Tail.DROP if drop_last else Tail.PAD
     else:
         tail = Tail.WHOLE_DROP if drop_last else Tail.EXACT
-    return Deal(index=index, count=parts, size=size or 1, tail=tail)
+    return BatchSplit(index=index, count=parts, size=size or 1, tail=tail)

@@ -7,29 +7,27 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, count, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
+from rankwise.context import RankContext
 from rankwise.data import lockstep, randomness
 from rankwise.data.inspection import Memory, has_own_iter, is_stateful, iterate, length_of, overlaid
-from rankwise.data.lockstep import Mark, Marked
+from rankwise.data.lockstep import CursorBatches, LoaderCursor
 from rankwise.data.purpose import Purpose
-from rankwise.health.workers import shield_workers
+from rankwise.data.workers import shield_workers
 from rankwise.rank_zero import rank_zero_info
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
 
 Position = dict[str, Any]
 _MOST_AHEAD = 8  # batches. The lockstep and Lightning's fetcher each read one ahead.
 
 
 class Point(NamedTuple):
-    """A mark, and the random states of the batches that had been read ahead when it was reached."""
+    """A cursor, and the random states of the batches that had been read ahead when it was reached."""
 
-    mark: Mark | None
+    cursor: LoaderCursor | None
     ahead: tuple[Any, ...] = ()
 
 
@@ -41,11 +39,11 @@ class Reader:
 
     kind = "stream"
 
-    def __init__(self, strategy: Engine, loader: Any, purpose: Purpose) -> None:
-        self._strategy = strategy
+    def __init__(self, context: RankContext, loader: Any, purpose: Purpose) -> None:
+        self.context = context
         self._loader: Callable[[], Any] = lambda: loader
         self.purpose = purpose
-        self.mark: Mark | None = None
+        self.cursor: LoaderCursor | None = None
         """That of the latest batch, or None before the first pass."""
         self.paused = False
         """While true, a pass is empty and reads nothing."""
@@ -60,7 +58,7 @@ class Reader:
         self._memory = Memory(loader)
         self._batch_size = getattr(loader, "batch_size", None)
         self._lengths: list[int | None] | None = None
-        self._prepared: Callable[[], Marked] | None = None
+        self._prepared: Callable[[], CursorBatches] | None = None
         self._compared = False
 
     @property
@@ -79,14 +77,14 @@ class Reader:
 
     @property
     def is_warm(self) -> bool:
-        return bool(getattr(self.loader, "persistent_workers", False)) and (self.mark is not None or self.was_warm)
+        return bool(getattr(self.loader, "persistent_workers", False)) and (self.cursor is not None or self.was_warm)
 
     def agree_on_length(self) -> None:
         """Collective."""
-        if self._strategy.world_size > 1:
-            self._lengths = self._strategy.gather_objects(length_of(self.loader))
+        if self.context.world_size > 1:
+            self._lengths = self.context.world.gather_objects(length_of(self.loader))
             if self.purpose is Purpose.TRAIN and None not in self._lengths and len(set(self._lengths)) > 1:
-                lockstep.warn_uneven(self._strategy, self._lengths.index(len(self)))
+                lockstep.warn_uneven(self.context, self._lengths.index(len(self)))
 
     def __len__(self) -> int:
         if self._lengths is None:
@@ -106,25 +104,25 @@ class Reader:
         batches = self._open() if prepared is None else prepared()
         return self._deliver(self._in_step(batches))
 
-    def _deliver(self, batches: Marked) -> Iterator[Any]:
-        for batch, self.mark in batches:
+    def _deliver(self, batches: CursorBatches) -> Iterator[Any]:
+        for batch, self.cursor in batches:
             yield batch
-        self.mark = Mark(ended=True, state=self._loader_state())
+        self.cursor = LoaderCursor(ended=True, state=self._loader_state())
 
-    def _in_step(self, batches: Marked) -> Marked:
-        if self._strategy.world_size == 1:
+    def _in_step(self, batches: CursorBatches) -> CursorBatches:
+        if self.context.world_size == 1:
             return batches
         if self.purpose is Purpose.TRAIN:
             self.reads_ahead = True
             if self.limit is not None:  # a stream may go on in the next epoch from wherever it was left
-                batches = islice(batches, max(0, self.limit - (self.mark.steps if self.mark else 0)))
-            return lockstep.until_first_ends(self._compare(batches), self._strategy)
-        return lockstep.until_last_ends(self._compare(batches), self._strategy)
+                batches = islice(batches, max(0, self.limit - (self.cursor.steps if self.cursor else 0)))
+            return lockstep.until_first_ends(self._compare(batches), self.context)
+        return lockstep.until_last_ends(self._compare(batches), self.context)
 
-    def _open(self) -> Marked:
+    def _open(self) -> CursorBatches:
         """Start a pass. Like ``iter(loader)``, it starts the workers but asks for no batch."""
         origin = [self._memory.capture_all()] if self.purpose is Purpose.TRAIN else []
-        self.mark = first = Mark(place=origin, state=self.mark.state if self.mark else None)
+        self.cursor = first = LoaderCursor(place=origin, state=self.cursor.state if self.cursor else None)
         iterator = self._start()
 
         def batches() -> Iterator[Any]:
@@ -132,7 +130,7 @@ class Reader:
                 origin.append(self._memory.capture_all())
             yield from iterator
 
-        return self._marked(batches(), first)
+        return self._with_cursors(batches(), first)
 
     def _start(self) -> Iterator[Any]:
         return self._iterate({})
@@ -141,7 +139,7 @@ class Reader:
         loader = self.loader
         if not isinstance(loader, DataLoader):
             return iterate(loader)
-        shield_workers(loader, self._strategy.plan.options)
+        shield_workers(loader, self.context.options)
         if resumed or self.was_warm:
             # The unbroken run does not seed workers here, so leave the generators that it does use alone.
             overlay = overlay | {"generator": torch.Generator().set_state(torch.get_rng_state())}
@@ -158,11 +156,11 @@ class Reader:
 
         return batches()
 
-    def _marked(self, batches: Iterator[Any], previous: Mark, ahead: Any = ()) -> Marked:
+    def _with_cursors(self, batches: Iterator[Any], previous: LoaderCursor, ahead: Any = ()) -> CursorBatches:
         """``ahead``: the random states in which the saved run had already read the next batches."""
         replays = [randomness.decode(state) for state in ahead]
         draws_here = self.purpose is Purpose.TRAIN and not getattr(self.loader, "num_workers", 0)
-        linked: deque[Mark] = deque()
+        linked: deque[LoaderCursor] = deque()
         for steps in count(previous.steps + 1):
             live = randomness.capture() if replays else None
             if replays:
@@ -175,82 +173,84 @@ class Reader:
             finally:
                 if live is not None:
                     randomness.restore(live)
-            mark = Mark(steps=steps, place=previous.place, state=self._loader_state())
-            batch = self._annotate(batch, mark)
+            cursor = LoaderCursor(steps=steps, place=previous.place, state=self._loader_state())
+            batch = self._annotate(batch, cursor)
             if before is not None:
-                previous.following = (before, mark)
+                previous.following = (before, cursor)
                 linked.append(previous)
-                if len(linked) > _MOST_AHEAD:  # or whoever holds an old mark holds a random state for every batch since
+                if (
+                    len(linked) > _MOST_AHEAD
+                ):  # or whoever holds an old cursor holds a random state for every batch since
                     linked.popleft().following = None
-            previous = mark
-            yield batch, mark
+            previous = cursor
+            yield batch, cursor
 
-    def _annotate(self, batch: Any, mark: Mark) -> Any:
-        """Fill in the mark of a batch that was just read, and return the batch for the loop."""
+    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+        """Fill in the cursor of a batch that was just read, and return the batch for the loop."""
         return batch
 
     def _loader_state(self) -> Any:
         loader = self.loader
         return copy.deepcopy(loader.state_dict()) if self.purpose is Purpose.TRAIN and is_stateful(loader) else None
 
-    def _compare(self, batches: Marked) -> Marked:
+    def _compare(self, batches: CursorBatches) -> CursorBatches:
         """Notice ranks that read the same data."""
-        index, parts = self._strategy.data_replica
+        parts = self.context.data_replica[1]
         if self._compared or parts == 1:
             yield from batches
             return
         self._compared = True
         head = list(islice(batches, 1))
-        firsts = dict(self._strategy.gather_objects((index, lockstep.digest(head[0][0]) if head else None)))
-        known = [first for first in firsts.values() if first is not None]
+        firsts = self.context.gather_parts(lockstep.digest(head[0][0]) if head else None)
+        known = [first for first in firsts if first is not None]
         if len(set(known)) < len(known):
-            lockstep.warn_identical(self._strategy, self.loader, self.purpose)
+            lockstep.warn_identical(self.context, self.loader, self.purpose)
         if self.purpose is not Purpose.PREDICT or len(known) < parts or len(set(known)) > 1:
             yield from chain(head, batches)
             return
         self.digests = []
-        for batch, mark in chain(head, batches):
+        for batch, cursor in chain(head, batches):
             self.digests.append(lockstep.digest(batch))
-            yield batch, mark
+            yield batch, cursor
 
     # Position.
 
-    def point(self, mark: Mark | None) -> Point:
-        ahead, following = [], None if mark is None else mark.following
+    def point(self, cursor: LoaderCursor | None) -> Point:
+        ahead, following = [], None if cursor is None else cursor.following
         while following is not None:
             ahead.append(following[0])
             following = following[1].following
-        return Point(mark, tuple(ahead))
+        return Point(cursor, tuple(ahead))
 
     @property
     def layout(self) -> list[int]:
         """What must be unchanged for a count of batches to mean the same rows."""
-        return [self._strategy.data_replica[1], self._batch_size if isinstance(self._batch_size, int) else 1]
+        return [self.context.data_replica[1], self._batch_size if isinstance(self._batch_size, int) else 1]
 
     def position(self, point: Point, *, epoch_over: bool = False) -> Position:
         """This rank's position, in a form that ``weights_only`` loads."""
-        mark = point.mark
+        cursor = point.cursor
         position: Position = {
             "kind": self.kind,
-            "index": self._strategy.data_replica[0],
+            "index": self.context.data_replica[0],
             "layout": self.layout,
             "memory": randomness.encode(self._memory.capture()),
             "warm": self.is_warm,
-            "state": None if mark is None else mark.state,
-            "ended": mark is None or mark.ended,
+            "state": None if cursor is None else cursor.state,
+            "ended": cursor is None or cursor.ended,
             "pass": None,
         }
-        if mark is not None and (mark.steps or mark.resumed) and not (mark.ended or epoch_over):
+        if cursor is not None and (cursor.steps or cursor.resumed) and not (cursor.ended or epoch_over):
             ahead = [randomness.encode(state) for state in point.ahead]
-            position["pass"] = {"steps": mark.steps, "ahead": ahead, **self._describe(mark)}
+            position["pass"] = {"steps": cursor.steps, "ahead": ahead, **self._describe(cursor)}
         return position
 
-    def _describe(self, mark: Mark) -> dict[str, Any]:
-        return {"origin": [randomness.encode(state) for state in mark.place or []]}
+    def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
+        return {"origin": [randomness.encode(state) for state in cursor.place or []]}
 
     def _own(self, positions: list[Position]) -> Position | None:
         """What this rank's predecessor saved, if the data is cut into as many parts as it was."""
-        index, parts = self._strategy.data_replica
+        index, parts = self.context.data_replica
         alike = [saved for saved in positions if saved["index"] == index and saved["layout"][0] == parts]
         return alike[0] if alike else None
 
@@ -258,7 +258,7 @@ class Reader:
         """Collective: make the next pass go on from every rank's saved position. Returns the batches that are done."""
         own = self._own(positions)
         self.was_warm = positions[0]["warm"]
-        self.mark = None
+        self.cursor = None
         with randomness.set_aside():
             if positions[0]["pass"] is not None:
                 return self._seek_into_pass(positions, own)
@@ -266,7 +266,7 @@ class Reader:
                 self._seek_between_passes(own)
             elif positions[0]["state"] is not None and positions[0]["kind"] == "stream":
                 self._start_over(positions[0])
-            if own is not None or self._strategy.rank == 0:
+            if own is not None or self.context.rank == 0:
                 self._memory.restore(randomness.decode((own or positions[0])["memory"]))
         return 0
 
@@ -280,11 +280,11 @@ class Reader:
 
     def _seek_between_passes(self, own: Position) -> None:
         self.loader.load_state_dict(own["state"])
-        self.mark = Mark(ended=own["ended"], state=own["state"])
+        self.cursor = LoaderCursor(ended=own["ended"], state=own["state"])
         if not has_own_iter(self.loader):
             iter(self.loader)  # torchdata takes up the old pass here, so that the next is a new one
 
-        def new_pass() -> Marked:
+        def new_pass() -> CursorBatches:
             # The state may be that of the old pass's last batch, from which the loader goes on to find nothing.
             before, warm = randomness.capture(), self.was_warm
             batches = self._open()
@@ -301,7 +301,7 @@ class Reader:
         if own is None or "origin" not in (own["pass"] or {}) or (own["kind"] == "dealt") != (self.kind == "dealt"):
             return self._start_over(positions[0])
         saved = own["pass"]
-        first = Mark(steps=saved["steps"], place=[randomness.decode(state) for state in saved["origin"]])
+        first = LoaderCursor(steps=saved["steps"], place=[randomness.decode(state) for state in saved["origin"]])
         if own["state"] is not None and is_stateful(self.loader):
             self.loader.load_state_dict(own["state"])
             first.state = own["state"]
@@ -309,7 +309,7 @@ class Reader:
         else:
             first.steps, repeated = divmod(saved["steps"] * own["layout"][1], self.layout[1])
             if repeated:
-                self._strategy.feed.warn_once(
+                self.context.warn_once(
                     f"The batch size changed from {own['layout'][1]} to {self.layout[1]}, and a stream resumes at a "
                     f"whole batch, so each rank repeats {repeated} rows. shard_streams=True resumes at any row."
                 )
@@ -317,7 +317,7 @@ class Reader:
         self._go_on(iterator, first, saved["ahead"])
         return first.steps
 
-    def _read_past(self, first: Mark) -> Iterator[Any]:
+    def _read_past(self, first: LoaderCursor) -> Iterator[Any]:
         """Without a state, the only way to a place in a stream."""
         if first.steps:
             rank_zero_info("Reading past the %d batches of this epoch that are done.", first.steps)
@@ -326,15 +326,15 @@ class Reader:
         iterator = self._iterate({})
         self._memory.restore_all(first.place[-1])
         for batch in islice(iterator, first.steps):
-            self._annotate(batch, Mark())
+            self._annotate(batch, LoaderCursor())
         return iterator
 
-    def _go_on(self, iterator: Iterator[Any], first: Mark, ahead: Any) -> None:
-        self.mark, first.resumed = first, True
-        self._prepared = lambda: self._marked(iterator, first, ahead)
+    def _go_on(self, iterator: Iterator[Any], first: LoaderCursor, ahead: Any) -> None:
+        self.cursor, first.resumed = first, True
+        self._prepared = lambda: self._with_cursors(iterator, first, ahead)
 
     def _start_over(self, saved: Position) -> int:
-        self._strategy.feed.warn_once(
+        self.context.warn_once(
             f"The checkpoint was saved with the data in {saved['layout'][0]} parts, and its position means "
             f"nothing to this {type(self.loader).__name__} in {self.layout[0]}, so its data starts over and "
             "rows will repeat. Resume with the same loader and number of ranks, or let rankwise split the loader."

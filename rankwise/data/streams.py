@@ -6,25 +6,23 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
+from rankwise.context import RankContext
 from rankwise.data import lockstep, randomness
-from rankwise.data.dealing import Deal, Hand
 from rankwise.data.inspection import is_stateful, length_of
-from rankwise.data.lockstep import Mark, Marked
-from rankwise.data.purpose import Purpose, deal_for
+from rankwise.data.lockstep import CursorBatches, LoaderCursor
+from rankwise.data.purpose import Purpose, batch_split_for
 from rankwise.data.reader import Position, Reader
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+from rankwise.data.splitting import BatchSplit, RankBatch
 
 _WHOLE = "all"
 
 
-class Dealt(NamedTuple):
+class StreamBatch(NamedTuple):
     """A batch on its way from a worker, with what the reader must know about it."""
 
     batch: Any
@@ -64,12 +62,12 @@ def _init_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
 class StreamPart(IterableDataset[Any]):
     """One rank's batches of a stream, as lists of rows."""
 
-    def __init__(self, stream: Any, deal: Deal, *, batched: bool) -> None:
+    def __init__(self, stream: Any, batch_split: BatchSplit, *, batched: bool) -> None:
         self.stream = stream
-        self.deal = deal
+        self.batch_split = batch_split
         self.batched = batched
-        self.marked = False
-        """Yield ``Dealt`` entries, fillers included."""
+        self.annotated = False
+        """Yield ``StreamBatch`` entries, fillers included."""
         self.skip: dict[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -81,12 +79,14 @@ class StreamPart(IterableDataset[Any]):
         watched = _watch()
         skip, self.skip = self.skip, {}
         rows = iter(self.stream)
-        return (_StatefulHands if is_stateful(rows) else _Hands)(self, rows, watched, skip)
+        return (_StatefulRankBatches if is_stateful(rows) else _RankBatches)(self, rows, watched, skip)
 
 
 class _SizedPart(StreamPart):
     def __len__(self) -> int:
-        return self.deal.steps(len(self.stream)) * self.deal.size  # the loader divides it by its batch size
+        return (
+            self.batch_split.steps(len(self.stream)) * self.batch_split.size
+        )  # the loader divides it by its batch size
 
 
 class _Stateful:
@@ -107,20 +107,20 @@ class _SizedStatefulPart(_Stateful, _SizedPart):
     pass
 
 
-class _Hands:
+class _RankBatches:
     def __init__(self, part: StreamPart, rows: Iterator[Any], watched: _WatchedInfo | None, skip: dict[str, int]):
         self.stream = rows
         self._part = part
-        self._entries = self._deal(watched, skip)
+        self._entries = self._split(watched, skip)
 
-    def __iter__(self) -> _Hands:
+    def __iter__(self) -> _RankBatches:
         return self
 
     def __next__(self) -> Any:
         return next(self._entries)
 
-    def _deal(self, watched: _WatchedInfo | None, skip: dict[str, int]) -> Iterator[Any]:
-        deal = self._part.deal
+    def _split(self, watched: _WatchedInfo | None, skip: dict[str, int]) -> Iterator[Any]:
+        batch_split = self._part.batch_split
         source = map(next, repeat(self.stream))  # islice would call iter() again, which restarts some streams
         head = list(islice(source, 1))  # a generator asks which worker it is in only once it runs
         first_digest = lockstep.digest(head)
@@ -135,42 +135,42 @@ class _Hands:
             rows, head[:] = head[:count], head[count:]
             return rows + list(islice(source, count - len(rows)))
 
-        for start in range(0, skip.get(name, 0), deal.stride):
-            take(min(deal.stride, skip[name] - start))
+        for start in range(0, skip.get(name, 0), batch_split.stride):
+            take(min(batch_split.stride, skip[name] - start))
         # A whole round at a time, so that the stream's state after any batch is one from which all workers can go on.
-        while rows := take(deal.stride * workers):
+        while rows := take(batch_split.stride * workers):
             pending = iter(rows)
-            hands = list(deal.hands(lambda count, pending=pending: list(islice(pending, count))))  # type: ignore[misc]
-            for hand in hands[worker::workers]:
-                yield from self._entry(hand, name, first_digest)
+            rank_batches = list(batch_split.batches(lambda count, pending=pending: list(islice(pending, count))))  # type: ignore[misc]
+            for rank_batch in rank_batches[worker::workers]:
+                yield from self._entry(rank_batch, name, first_digest)
                 first_digest = None
-            if len(rows) < deal.stride * workers:
+            if len(rows) < batch_split.stride * workers:
                 return
 
-    def _entry(self, hand: Hand, name: str, first_digest: int | None) -> Iterator[Any]:
-        rows = list(hand.units) if self._part.batched else hand.units[0]
-        if self._part.marked:
-            yield Dealt(rows, hand.filler, name, hand.used, first_digest)
-        elif not hand.filler:
+    def _entry(self, rank_batch: RankBatch, name: str, first_digest: int | None) -> Iterator[Any]:
+        rows = list(rank_batch.units) if self._part.batched else rank_batch.units[0]
+        if self._part.annotated:
+            yield StreamBatch(rows, rank_batch.filler, name, rank_batch.used, first_digest)
+        elif not rank_batch.filler:
             yield rows
 
 
-class _StatefulHands(_Stateful, _Hands):
+class _StatefulRankBatches(_Stateful, _RankBatches):
     pass
 
 
 def _collate(users_collate: Callable[[Any], Any], entry: Any) -> Any:
-    return entry._replace(batch=users_collate(entry.batch)) if isinstance(entry, Dealt) else users_collate(entry)
+    return entry._replace(batch=users_collate(entry.batch)) if isinstance(entry, StreamBatch) else users_collate(entry)
 
 
-def _split(loader: Any, deal: Deal, *, marked: bool) -> Any:
+def _split(loader: Any, batch_split: BatchSplit, *, annotated: bool) -> Any:
     is_torchs = isinstance(loader, DataLoader)
     stream = loader.dataset if is_torchs else loader
     # Workers with streams of their own each end in a short step, so that their count cannot be told.
     sized = length_of(stream) is not None and getattr(loader, "num_workers", 0) <= 1
     kinds = (_SizedStatefulPart, _StatefulPart) if is_stateful(stream) else (_SizedPart, StreamPart)
-    part = kinds[not sized](stream, deal, batched=is_torchs and loader.batch_size is not None)
-    part.marked = marked
+    part = kinds[not sized](stream, batch_split, batched=is_torchs and loader.batch_size is not None)
+    part.annotated = annotated
     if not is_torchs:
         return part
     split = copy.copy(loader)
@@ -187,14 +187,14 @@ def _split(loader: Any, deal: Deal, *, marked: bool) -> Any:
 class StreamReader(Reader):
     kind = "dealt"
 
-    def __init__(self, strategy: Engine, loader: Any, purpose: Purpose) -> None:
-        super().__init__(strategy, loader, purpose)
+    def __init__(self, context: RankContext, loader: Any, purpose: Purpose) -> None:
+        super().__init__(context, loader, purpose)
         is_torchs = isinstance(loader, DataLoader)
-        self._deal = deal_for(
-            strategy, purpose, loader.batch_size if is_torchs else None, is_torchs and loader.drop_last
+        self._batch_split = batch_split_for(
+            context, purpose, loader.batch_size if is_torchs else None, is_torchs and loader.drop_last
         )
-        self._shown = _split(loader, self._deal, marked=False)
-        own = _split(loader, self._deal, marked=True)
+        self._shown = _split(loader, self._batch_split, annotated=False)
+        own = _split(loader, self._batch_split, annotated=True)
         self._loader = lambda: own
         self._part = own.dataset if is_torchs else own
         self._workers = loader.num_workers if is_torchs else 0
@@ -212,19 +212,19 @@ class StreamReader(Reader):
         self._part.skip = self._skipped
         return super()._iterate(overlay, resumed=resumed)
 
-    def _open(self) -> Marked:
+    def _open(self) -> CursorBatches:
         self._skipped, self._used = {}, {}
         return super()._open()
 
-    def _annotate(self, batch: Any, mark: Mark) -> Any:
-        self._used = mark.used = self._used | {batch.stream: self._used.get(batch.stream, 0) + batch.used}
-        mark.filler, self._first_digest = batch.filler, batch.first_digest
+    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+        self._used = cursor.used = self._used | {batch.stream: self._used.get(batch.stream, 0) + batch.used}
+        cursor.filler, self._first_digest = batch.filler, batch.first_digest
         return batch.batch
 
-    def _compare(self, batches: Marked) -> Marked:
+    def _compare(self, batches: CursorBatches) -> CursorBatches:
         head = list(islice(batches, 1))
-        if not self._compared and len(set(self._strategy.gather_objects(self._first_digest))) > 1:
-            self._strategy.feed.warn_once(
+        if not self._compared and len(set(self.context.world.gather_objects(self._first_digest))) > 1:
+            self.context.warn_once(
                 f"shard_streams=True takes a part of each rank's {type(self._part.stream).__name__}, but they begin "
                 "with different rows, so rows may be repeated or missed. Shuffle it with one seed on all ranks or, if "
                 "it is split by rank already, drop shard_streams. Random augmentation alone does no harm."
@@ -237,10 +237,10 @@ class StreamReader(Reader):
 
     @property
     def layout(self) -> list[int]:
-        return [self._deal.count, self._deal.size, self._workers]
+        return [self._batch_split.count, self._batch_split.size, self._workers]
 
-    def _describe(self, mark: Mark) -> dict[str, Any]:
-        return super()._describe(mark) | {"skipped": self._skipped, "used": mark.used}
+    def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
+        return super()._describe(cursor) | {"skipped": self._skipped, "used": cursor.used}
 
     def _own(self, positions: list[Position]) -> Position | None:
         return super()._own(positions) or positions[0]  # all ranks read the same stream
@@ -257,13 +257,13 @@ class StreamReader(Reader):
             if own["state"] is None:
                 self._used = self._skipped  # reading past the batches counts them again
             super()._seek_into_pass(positions, own)
-            assert self.mark is not None
-            self.mark.used = self._used
-            return self.mark.steps
+            assert self.cursor is not None
+            self.cursor.used = self._used
+            return self.cursor.steps
         if _WHOLE not in self._used and own["layout"][2] != self._workers:
             return self._start_over(own)
         self._skipped = self._used
-        first = Mark(place=[randomness.decode(state) for state in saved["origin"]], used=self._used)
+        first = LoaderCursor(place=[randomness.decode(state) for state in saved["origin"]], used=self._used)
         if by_state and own["layout"][2] == self._workers <= 1:
             self._skipped = {}
             self.loader.load_state_dict(own["state"])
@@ -274,4 +274,4 @@ class StreamReader(Reader):
             self._memory.restore_all(first.place[-1])
             iterator = chain(list(islice(iterator, 1)), iterator)  # skips now, in the saved random state
         self._go_on(iterator, first, ())
-        return sum(self._used.values()) // self._deal.stride
+        return sum(self._used.values()) // self._batch_split.stride

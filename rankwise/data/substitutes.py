@@ -5,25 +5,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
+from rankwise.context import RankContext
 from rankwise.data import randomness
-from rankwise.data.dealing import Deal, Hand
 from rankwise.data.inspection import Source, has_own_iter, iterate
-from rankwise.data.purpose import Purpose, deal_for
-
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+from rankwise.data.purpose import Purpose, batch_split_for
+from rankwise.data.splitting import BatchSplit, RankBatch
 
 
 class Part:
     """The sampler of a split loader when users iterate it themselves: this rank's part of this rank's own draw."""
 
-    def __init__(self, source: Source, deal: Deal) -> None:
+    def __init__(self, source: Source, batch_split: BatchSplit) -> None:
         self.source = source
-        self.deal = deal
+        self.batch_split = batch_split
         self.users_sampler = source.outer
 
     def __getattr__(self, name: str) -> Any:
@@ -32,21 +30,21 @@ class Part:
         return getattr(self.source.outer, name)
 
     def __len__(self) -> int:
-        return self.deal.steps(len(self.source.sampler))
+        return self.batch_split.steps(len(self.source.sampler))
 
     def __iter__(self) -> Iterator[Any]:
         units = iterate(self.source.sampler)
-        for hand in self.deal.hands(lambda count: list(islice(units, count))):
-            if not hand.filler:
-                yield indices_of(self.source, hand)
+        for rank_batch in self.batch_split.batches(lambda count: list(islice(units, count))):
+            if not rank_batch.filler:
+                yield indices_of(self.source, rank_batch)
 
 
-class Dealer:
+class SamplerOverride:
     """The sampler while a loop reads. Persistent workers hold on to it, so it serves whoever else iterates too."""
 
     def __init__(self, usual: Any) -> None:
         self._usual = usual
-        self.deal: Callable[[], Iterator[Any]] | None = None
+        self.indices: Callable[[], Iterator[Any]] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("state_dict", "load_state_dict"):
@@ -57,17 +55,17 @@ class Dealer:
         return len(self._usual)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._usual) if self.deal is None else self.deal()
+        return iter(self._usual) if self.indices is None else self.indices()
 
 
-def indices_of(source: Source, hand: Hand) -> Any:
-    return hand.units[0] if source.size is None else list(hand.units)
+def indices_of(source: Source, rank_batch: RankBatch) -> Any:
+    return rank_batch.units[0] if source.size is None else list(rank_batch.units)
 
 
-def split_copy(loader: DataLoader[Any], strategy: Engine, purpose: Purpose) -> DataLoader[Any]:
+def split_copy(loader: DataLoader[Any], context: RankContext, purpose: Purpose) -> DataLoader[Any]:
     """A copy with this rank's part as its sampler. A subclass's constructor is not called again."""
     source = Source.of(loader)
-    part = Part(source, deal_for(strategy, purpose, source.size, source.drop_last))
+    part = Part(source, batch_split_for(context, purpose, source.size, source.drop_last))
     split = copy.copy(loader)
     vars(split).update({source.attribute: part, "_iterator": None})
     return split
@@ -94,9 +92,9 @@ def follows_its_sampler(loader: DataLoader[Any]) -> bool:
         return True
     source, probe = Source.of(loader), _Probe()
     trial = copy.copy(loader)
-    dealer = Dealer(source.outer)
-    dealer.deal = probe.__iter__
-    vars(trial).update({source.attribute: dealer, "_iterator": None, "num_workers": 0, "timeout": 0})
+    override = SamplerOverride(source.outer)
+    override.indices = probe.__iter__
+    vars(trial).update({source.attribute: override, "_iterator": None, "num_workers": 0, "timeout": 0})
     with randomness.set_aside():
         try:
             next(iter(trial), None)

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from rankwise.health.causes import Cause
+from rankwise.diagnostics.causes import Cause
+from rankwise.diagnostics.wording import different_collectives, grouped, name_ranks
 from rankwise.health.probe import GROUP_PREFIX, PREPARATION, Status
-from rankwise.health.wording import different_collectives, grouped, name_ranks
 
 _SETTLE_SECONDS = 5.0
 _POINT_TO_POINT = ("send", "recv")

@@ -14,8 +14,9 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from rankwise.health import causes, diagnosis
-from rankwise.health.causes import Cause
+from rankwise.diagnostics import causes
+from rankwise.diagnostics.causes import Cause
+from rankwise.health import diagnosis
 from rankwise.health.diagnosis import Limits, Picture
 from rankwise.health.probe import Status
 from rankwise.health.wire import Message, Wire, private, signal_on_input

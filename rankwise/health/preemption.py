@@ -8,15 +8,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TYPE_CHECKING
 
-from rankwise.health import lineage
-from rankwise.health.control import PREEMPTED, Control, Flag
+from rankwise.checkpoints import lineage
+from rankwise.collectives.control import PREEMPTED, Control, Flag
 from rankwise.health.requeue import requeue
-
-if TYPE_CHECKING:
-    from rankwise.options import Options
-    from rankwise.plan import Plan
+from rankwise.options import Options, stop_signals
+from rankwise.plan import Plan
 
 # Signals belong to the process, and its ranks may be threads.
 _listeners: list[Control] = []
@@ -25,10 +22,6 @@ _unheard: set[Flag] = set()
 
 class Preempted(SystemExit):
     """Ends every rank of a job that has stopped in good order after a signal. ``code`` is 128 plus its number."""
-
-
-def stop_signals(options: Options) -> frozenset[signal.Signals]:
-    return frozenset({signal.SIGTERM, options.requeue_signal or signal.SIGTERM})
 
 
 def preempted(flags: Flag, options: Options) -> Preempted:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankwise.health import activity, stacks
-from rankwise.health.frames import of_thread
+from rankwise.diagnostics import activity, stacks
+from rankwise.diagnostics.frames import of_thread
 
 GROUP_PREFIX = "group "
 PREPARATION = "the barrier after prepare_data"

@@ -16,11 +16,10 @@ from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
 
-from rankwise.collectives import rendezvous
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, has_store, listen, open_store
+from rankwise.diagnostics import causes
+from rankwise.diagnostics.activity import job_is_lost, operation
 from rankwise.errors import RankFailedError
-from rankwise.health import causes
-from rankwise.health.activity import job_is_lost, operation
 from rankwise.health.diagnosis import Limits
 from rankwise.health.hub import Hub
 from rankwise.health.preemption import Preempted
@@ -58,14 +57,14 @@ def current_watchdog() -> Watchdog | None:
 
 
 @contextmanager
-def supervised(seat: Seat, options: Options) -> Iterator[None]:
+def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
     """Entered on every rank before it joins the others, and left when its work has returned or raised."""
-    layout = seat.layout
-    if layout.topology.world_size == 1 or seat.is_thread or layout.port is None:
+    layout = rendezvous.layout
+    if layout.topology.world_size == 1 or rendezvous.is_thread or layout.port is None:
         yield
         return
     limits = Limits(timeout=options.timeout, report_after=options.report_after, world_size=layout.topology.world_size)
-    address = f"{rendezvous.address_of(layout)}:{layout.port}"
+    address = f"{address_of(layout)}:{layout.port}"
     is_new = _process.watchdog is None
     watchdog = _process.watchdog = _process.watchdog or Watchdog(layout.topology.rank, limits, address, _process.keeper)
     if is_new:
@@ -84,7 +83,7 @@ def supervised(seat: Seat, options: Options) -> Iterator[None]:
     try:
         with _hearing_interrupts(watchdog):
             if is_new:
-                _connect(watchdog, seat, address)
+                _connect(watchdog, rendezvous, address)
             yield
     except BaseException as error:
         if is_orderly(error):
@@ -147,19 +146,19 @@ def _begin(watchdog: Watchdog) -> None:
     watchdog.ring()
 
 
-def _connect(watchdog: Watchdog, seat: Seat, address: str) -> None:
-    layout = seat.layout
+def _connect(watchdog: Watchdog, rendezvous: Rendezvous, address: str) -> None:
+    layout = rendezvous.layout
     with operation("rendezvous"):
-        if dist.is_initialized() and seat.listener is None and not rendezvous.has_store(layout):
+        if dist.is_initialized() and rendezvous.listener is None and not has_store(layout):
             store = dist.distributed_c10d._get_default_store()  # the user's own group may hold the port
         else:
-            store = rendezvous.open_store(seat, watchdog.limits.timeout)
+            store = open_store(rendezvous, watchdog.limits.timeout)
         if watchdog.rank == 0:
-            hub = _process.hub = Hub(rendezvous.listen(layout), watchdog.limits, address)
+            hub = _process.hub = Hub(listen(layout), watchdog.limits, address)
             store.set("rankwise/watchdog", json.dumps([hub.port, hub.token]))
-        port, token = json.loads(rendezvous.fetch(store, "rankwise/watchdog"))
+        port, token = json.loads(fetch(store, "rankwise/watchdog"))
     try:
-        watchdog.connect((rendezvous.address_of(layout), port), token)
+        watchdog.connect((address_of(layout), port), token)
     except OSError as error:
         watchdog.hub_left = True
         warnings.warn(

@@ -14,8 +14,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NoReturn
 
-from rankwise.health import activity, causes, diagnosis
-from rankwise.health.causes import Cause
+from rankwise.diagnostics import activity, causes
+from rankwise.diagnostics.causes import Cause
+from rankwise.health import diagnosis
 from rankwise.health.diagnosis import Limits, Picture
 from rankwise.health.hub import announce, say
 from rankwise.health.probe import Probe, Status

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rankwise.clusters.membership import forget_other_jobs
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.plan import Plan
 
-Work = Callable[[Seat], Any]
+Work = Callable[[Rendezvous], Any]
 
 
 class Launcher(ABC):
@@ -28,4 +28,4 @@ class InProcess(Launcher):
 
     def launch(self, plan: Plan, work: Work) -> Any:
         forget_other_jobs(os.environ)
-        return work(Seat(plan.layout))
+        return work(Rendezvous(plan.layout))

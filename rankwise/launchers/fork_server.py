@@ -24,7 +24,7 @@ from typing import NoReturn
 
 from rankwise.errors import RankFailedError
 from rankwise.health.wire import private
-from rankwise.launchers import parcels
+from rankwise.launchers import fd_transfer
 from rankwise.launchers.lifeline import Lifeline
 
 _NUMBER = struct.Struct("q")
@@ -112,7 +112,7 @@ def fork(modules: Sequence[str], descriptors: Sequence[int]) -> ServedProcess:
     """Have the server import ``modules``, then run ``worker.run_spawned(*descriptors)`` in a fork."""
     news, far_end = os.pipe()
     try:
-        with parcels.scratch_file() as order, open(far_end, "wb"):
+        with fd_transfer.scratch_file() as order, open(far_end, "wb"):
             order.write(json.dumps({"modules": modules, "path": search_path()}).encode())
             order.seek(0)
             socket.send_fds(start().requests, [b"\0"], [order.fileno(), far_end, *descriptors])

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from rankwise.clusters.membership import hydra_folder
 from rankwise.errors import ConfigurationError
-from rankwise.launchers import parcels
+from rankwise.launchers import fd_transfer
 
 _MOST_BYTES = 2**30
 _MOST_LAUNCHES = 100
@@ -52,7 +52,7 @@ def record(descriptor: int) -> None:
         if history.is_complete and start + size <= _MOST_BYTES and len(history.spans) < _MOST_LAUNCHES:
             try:
                 history.file = history.file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - for the process's life
-                shutil.copyfileobj(parcels.Window(descriptor, 0, size), history.file, 2**20)
+                shutil.copyfileobj(fd_transfer.Window(descriptor, 0, size), history.file, 2**20)
                 if history.file.tell() == start + size:
                     history.spans.append((start, start + size))
                     return
@@ -64,8 +64,8 @@ def record(descriptor: int) -> None:
 
 
 def record_failure(error: BaseException) -> None:
-    with parcels.scratch_file() as file:
-        parcels.pack(Failure(error), file.fileno())
+    with fd_transfer.scratch_file() as file:
+        fd_transfer.pack(Failure(error), file.fileno())
         record(file.fileno())
 
 
@@ -86,7 +86,7 @@ def replay(descriptor: int | None, spans: list[tuple[int, int]], index: int) -> 
             "This rank runs the script again, and came to a spawn or fork that the first rank never made. "
             "The script must make the same launches on every rank."
         )
-    result = parcels.unpack(descriptor, spans[index])
+    result = fd_transfer.unpack(descriptor, spans[index])
     if isinstance(result, Failure):
         raise result.error
     return result

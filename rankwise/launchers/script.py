@@ -18,17 +18,18 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from rankwise.clusters.membership import Membership, forget_other_jobs
-from rankwise.collectives.rendezvous import Seat, reserve
+from rankwise.collectives.rendezvous import Rendezvous, reserve
+from rankwise.diagnostics import causes
+from rankwise.diagnostics.causes import Cause
 from rankwise.errors import ConfigurationError
-from rankwise.health import causes, supervision
-from rankwise.health.causes import Cause
+from rankwise.health import supervision
 from rankwise.health.hub import say
-from rankwise.health.preemption import stop_signals
 from rankwise.health.watchdog import GRACE_SECONDS, Keeper, Watchdog
 from rankwise.health.wire import signal_on_input
-from rankwise.launchers import command, history, parcels
+from rankwise.launchers import command, fd_transfer, history
 from rankwise.launchers.base import Launcher, Work
 from rankwise.launchers.lifeline import Lifeline
+from rankwise.options import stop_signals
 from rankwise.plan import Plan
 
 _HANDOVER = "RANKWISE_HANDOVER"
@@ -59,10 +60,10 @@ class Script(Launcher):
         if membership.pending:
             supervision.keep_with(_Sibling(membership))
             os.environ.update(replace(membership, pending=False).variables())
-        return work(Seat(membership.layout))
+        return work(Rendezvous(membership.layout))
 
 
-def _lead(plan: Plan) -> Seat:
+def _lead(plan: Plan) -> Rendezvous:
     layout = plan.layout
     if (earlier := _leaders.pop(os.getpid(), None)) is not None:  # the previous job of a Hydra sweep
         if layout.topology.num_nodes > 1:
@@ -74,26 +75,28 @@ def _lead(plan: Plan) -> Seat:
         layout = replace(layout, port=None)
     forget_other_jobs(os.environ)
     handed = history.for_siblings()
-    seat = reserve(layout)
-    leader = _leaders[os.getpid()] = _Leader(plan, seat, *handed)
+    rendezvous = reserve(layout)
+    leader = _leaders[os.getpid()] = _Leader(plan, rendezvous, *handed)
     supervision.keep_with(leader)
-    return seat
+    return rendezvous
 
 
 class _Leader(Keeper):
     """Starts the node's other ranks, ends them when the job is lost, and exits last."""
 
-    def __init__(self, plan: Plan, seat: Seat, history_file: int | None, spans: list[tuple[int, int]]) -> None:
-        self._rank = seat.layout.topology.rank
+    def __init__(
+        self, plan: Plan, rendezvous: Rendezvous, history_file: int | None, spans: list[tuple[int, int]]
+    ) -> None:
+        self._rank = rendezvous.layout.topology.rank
         self._orderly = {0, *(128 + number for number in stop_signals(plan.options))}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._lifelines: list[Lifeline] = []
         self._lost_at: float | None = None
         self._retiring = False
-        self._arrivals = parcels.scratch_file()
+        self._arrivals = fd_transfer.scratch_file()
         arguments, folder = command.rerun()
-        for local_rank in range(1, seat.layout.topology.local_size):
-            layout = replace(seat.layout, topology=seat.layout.topology.sibling(local_rank))
+        for local_rank in range(1, rendezvous.layout.topology.local_size):
+            layout = replace(rendezvous.layout, topology=rendezvous.layout.topology.sibling(local_rank))
             lifeline = Lifeline()
             env = os.environ | Membership(plan.cluster, layout, pending=True).variables()
             env[_HANDOVER] = json.dumps(vars(Handover(lifeline.far_end, self._arrivals.fileno(), history_file, spans)))

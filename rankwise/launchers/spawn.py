@@ -18,14 +18,14 @@ from typing import Any
 import torch
 
 from rankwise.clusters.membership import Membership
+from rankwise.diagnostics import stacks
 from rankwise.errors import ConfigurationError, RankwiseError
-from rankwise.health import stacks
-from rankwise.launchers import fork_server, history, parcels, streams, worker
+from rankwise.launchers import fd_transfer, fork_server, history, streams, worker
 from rankwise.launchers.base import Launcher, Work
-from rankwise.launchers.crew import Crew, Start
 from rankwise.launchers.inheritance import Inheritance
 from rankwise.launchers.script import Handover
 from rankwise.launchers.worker import Descriptors, Orders
+from rankwise.launchers.worker_group import Start, WorkerGroup
 from rankwise.plan import Plan
 
 # Importing these opens no device, so the fork server can do it once for all ranks and all launches.
@@ -44,7 +44,7 @@ class _Copies(Launcher):
     caller_is_rank = False
 
     @abstractmethod
-    def _starter(self, work: Work, crew: Crew) -> Start: ...
+    def _starter(self, work: Work, workers: WorkerGroup) -> Start: ...
 
     def launch(self, plan: Plan, work: Work) -> Any:
         if getattr(multiprocessing.current_process(), "_inheriting", False):
@@ -62,24 +62,24 @@ class _Copies(Launcher):
                 f"{membership.layout.topology.rank} of a job, so every rank would now start ranks of its own. "
                 "Create this Trainer or strategy after the earlier one has run: it then uses the same ranks."
             )
-        with Crew(plan) as crew:
+        with WorkerGroup(plan) as workers:
             try:
-                start = self._starter(work, crew)
-                result = crew.run(_orders(plan), start)
+                start = self._starter(work, workers)
+                result = workers.run(_orders(plan), start)
             except RankwiseError as error:
                 history.record_failure(error)
                 raise
             history.record(result)
-            return parcels.unpack(result)
+            return fd_transfer.unpack(result)
 
 
 class Spawn(_Copies):
     """Each rank is forked from a clean server process and gets a pickled copy of the work."""
 
-    def _starter(self, work: Work, crew: Crew) -> Start:
-        packed = crew.enter_context(parcels.scratch_file())
+    def _starter(self, work: Work, workers: WorkerGroup) -> Start:
+        packed = workers.enter_context(fd_transfer.scratch_file())
         try:
-            parcels.pack(work, packed.fileno())
+            fd_transfer.pack(work, packed.fileno())
         except Exception as error:
             raise ConfigurationError(
                 f"launcher='spawn' sends the model, data and callbacks to each rank, but pickling failed: {error}. "
@@ -89,7 +89,7 @@ class Spawn(_Copies):
         modules = [*_preloaded, *(name for name in _PRELOADABLE if name in sys.modules)]
 
         def start(orders: Orders, descriptors: Descriptors) -> Any:
-            with parcels.scratch_file() as file:
+            with fd_transfer.scratch_file() as file:
                 pickle.dump(orders, file)
                 file.flush()
                 given = [each for each in descriptors if each is not None]
@@ -104,7 +104,7 @@ class Spawn(_Copies):
 class Fork(_Copies):
     """Each rank is a fork of the caller, so nothing needs to pickle: this works in notebooks."""
 
-    def _starter(self, work: Work, crew: Crew) -> Start:
+    def _starter(self, work: Work, workers: WorkerGroup) -> Start:
         if torch.cuda.is_initialized():
             raise ConfigurationError(
                 "launcher='fork' cannot start ranks, because this process has already used CUDA. "
@@ -115,7 +115,7 @@ class Fork(_Copies):
 
         def start(orders: Orders, descriptors: Descriptors) -> Any:
             _end_openmp_threads()
-            arguments = (orders, descriptors, work, crew.handlers, files)
+            arguments = (orders, descriptors, work, workers.handlers, files)
             process = multiprocessing.get_context("fork").Process(target=worker.run_forked, args=arguments)
             process.start()
             return process

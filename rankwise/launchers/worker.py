@@ -23,12 +23,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from rankwise.clusters.base import Layout
 from rankwise.clusters.membership import forget_other_jobs
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.diagnostics import causes, stacks
+from rankwise.diagnostics.causes import Cause
 from rankwise.errors import ConfigurationError, RankFailedError
-from rankwise.health import causes, stacks, supervision
-from rankwise.health.causes import Cause
+from rankwise.health import supervision
 from rankwise.health.watchdog import Keeper, Watchdog
-from rankwise.launchers import lifeline, parcels, streams
+from rankwise.launchers import fd_transfer, lifeline, streams
 from rankwise.launchers.base import Work
 from rankwise.launchers.inheritance import Inheritance
 
@@ -85,7 +86,7 @@ def run_spawned(orders_file: int, work_file: int, *descriptors: int) -> NoReturn
     def load_work() -> Work:
         _import_script(orders)
         try:
-            work: Work = parcels.unpack(work_file)
+            work: Work = fd_transfer.unpack(work_file)
         except (AttributeError, ImportError) as error:
             raise ConfigurationError(
                 f"A spawned rank cannot find part of its work: {error}. Define classes and functions at the top level "
@@ -141,7 +142,7 @@ def _work(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work
         stacks.launch_site = orders.launch_site
         signal.pthread_sigmask(signal.SIG_SETMASK, orders.held_signals)
         listener = None if descriptors.listener is None else socket.socket(fileno=descriptors.listener)
-        result = load_work()(Seat(orders.layout, listener))
+        result = load_work()(Rendezvous(orders.layout, listener))
         if topology.local_rank == 0:
             _pack_result(result, descriptors.result)
     except BaseException as error:
@@ -153,7 +154,7 @@ def _work(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work
 
 def _pack_result(result: Any, descriptor: int) -> None:
     try:
-        parcels.pack(result, descriptor)
+        fd_transfer.pack(result, descriptor)
     except Exception as error:
         raise ConfigurationError(
             f"The first rank's result goes back to the caller, but pickling it failed: {error}. "

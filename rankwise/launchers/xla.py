@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankwise.clusters.base import Topology
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
 from rankwise.health.preemption import catching
 from rankwise.launchers.base import Launcher, Work
@@ -44,7 +44,7 @@ class _Replicas:
     work: Work
     count: int
 
-    def __call__(self, process: Seat) -> Any:
+    def __call__(self, process: Rendezvous) -> Any:
         first = process.layout.topology.local_rank * self.count
         ranks = [self.plan.layout.topology.sibling(first + offset) for offset in range(self.count)]
         copies = [self.work, *(copy.deepcopy(self.work) for _ in ranks[1:])]
@@ -53,7 +53,7 @@ class _Replicas:
         def replica(rank: Topology, work: Work) -> None:
             listener = process.listener if rank.rank == 0 else None
             try:
-                result = work(Seat(replace(process.layout, topology=rank), listener, is_thread=True))
+                result = work(Rendezvous(replace(process.layout, topology=rank), listener, is_thread=True))
             except BaseException as error:
                 ended.put((rank, None, error))
             else:

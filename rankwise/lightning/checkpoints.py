@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 from rankwise.checkpoints import layout, storage
 from rankwise.checkpoints.failures import MissingCheckpointError, reported
 from rankwise.checkpoints.restoring import Restorer
-from rankwise.checkpoints.saves import finish_saves, under_way, wait_for_saves
 from rankwise.checkpoints.snapshot import Snapshot
 from rankwise.checkpoints.state import TrainingState
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
-from rankwise.health.activity import operation
 from rankwise.lightning.internals import saving
 from rankwise.rank_zero import log, rank_zero_warn
 
@@ -50,7 +49,7 @@ class Checkpoints:
 
     @io.setter
     def io(self, io: Any) -> None:
-        if storage.is_sharded(self._core) and type(io) is not self._plugins.TorchCheckpointIO:
+        if storage.is_sharded(self._core.context) and type(io) is not self._plugins.TorchCheckpointIO:
             raise ConfigurationError(
                 f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
                 "whole checkpoints. Drop the format, or the plugin: sharded saves are asynchronous and take URLs."
@@ -86,16 +85,16 @@ class Checkpoints:
             self._restorer(self._core.state).weights(weights, strict=strict)
 
     def before_release(self, *, failed: bool) -> None:
-        finish_saves(self._core, failed=failed)
+        self._core.saves.finish(failed=failed)
         if self._io_is_users:
             self._io.teardown()
 
     # Saving.
 
     @contextmanager
-    def dealing_out(self) -> Iterator[None]:
+    def snapshotting(self) -> Iterator[None]:
         """While Lightning builds a checkpoint: give it stand-ins, and leave the tensors spread over the ranks."""
-        wait_for_saves(self._core)  # before the next copy of the state is made
+        self._core.saves.finish()  # before the next copy of the state is made
         self._snapshot = Snapshot(self._core.collective)
         try:
             yield
@@ -137,20 +136,20 @@ class Checkpoints:
             and position["trainer"]["step"] == checkpoint.get("global_step")
         ):
             checkpoint.setdefault(layout.OURS, {}).setdefault("data", position)
-        storage.complete(core, checkpoint)
+        storage.complete(core.context, checkpoint)
         if not self._io_is_users:
             if storage_options is not None:
                 raise ConfigurationError(
                     f"storage_options={storage_options!r} is for a CheckpointIO plugin, and this Trainer has none. "
                     "Add one, or configure the file system through fsspec."
                 )
-            storage.save(core, checkpoint, path, self._snapshot)
+            storage.save(core.context, core.saves, checkpoint, path, self._snapshot, overlap=core.attached)
             return
         with reported("save", path, core.collective):
             if core.is_rank_zero:
                 self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         if isinstance(self._io, self._plugins.AsyncCheckpointIO):
-            under_way[core] = saving.PluginSave(self._io, path, core.collective)
+            core.saves.under_way = saving.PluginSave(self._io, path, core.collective)
 
     def _refuses(self, path: Any) -> bool:
         """After a failure, never let shards or a caller's untrained weights take a checkpoint's name."""
@@ -171,7 +170,7 @@ class Checkpoints:
 
     def remove(self, path: Any) -> None:
         core = self._core
-        if (save := under_way.get(core)) is not None:
+        if (save := core.saves.under_way) is not None:
             save.then_remove(path)
         elif core.is_rank_zero and self._io_is_users:
             self._io.remove_checkpoint(path)
@@ -186,7 +185,7 @@ class Checkpoints:
         if self._is_loading or not path:
             yield
             return
-        wait_for_saves(self._core)
+        self._core.saves.finish()
         self._is_loading = True
         try:
             with operation("load_checkpoint", sealed=True), reported("load", path, self._core.collective):

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.checkpoints import plain
+from rankwise.checkpoints.index import is_own_checkpoint
+from rankwise.clusters.base import Layout
+from rankwise.collectives.control import Flag
+from rankwise.collectives.rank_order import note_joined
+from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.context import RankContext
 from rankwise.errors import ConfigurationError
-from rankwise.health.control import Flag
-from rankwise.health.ledger import is_own_checkpoint
+from rankwise.health.preemption import preemptible
+from rankwise.rank_zero import rank_zero_info
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.handle import ModelHandle
+from rankwise.strategies.joining import as_rank
 from rankwise.strategies.needs import Workload
 
 T = TypeVar("T")
@@ -27,6 +37,59 @@ class Strategy(Engine):
         **options: The fields of ``rankwise.options.Options``, such as ``timeout`` and ``launcher``.
     """
 
+    def launch(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run ``function(strategy, *args, **kwargs)`` on every rank.
+
+        Returns this rank's result or, after a spawn or fork, that of the node's first rank.
+        """
+        if not self._announced and self.rank == 0:
+            rank_zero_info("%s", self.plan.describe(self.notes()))
+        self._announced = True
+        return cast(T, self.make_launcher().launch(self.plan, partial(self._run_rank, function, args, kwargs)))
+
+    def _run_rank(
+        self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], rendezvous: Rendezvous
+    ) -> T:
+        plan, rendezvous = self.plan, self.find_seat(rendezvous)
+        try:
+            with as_rank(plan, rendezvous) as device:
+                self._stand_alone(replace(plan.layout, topology=rendezvous.layout.topology), device)
+                splits_batch = type(self).take_share is not Engine.take_share
+                self.context = self.context.joined(self.open_collective(rendezvous), splits_batch=splits_batch)
+                self.feed.rebind(self.context)
+                self.joined = True
+                if self.world_size > 1:
+                    note_joined(self.collective, self.topology)
+                with preemptible(self.context.control, plan), self._working():
+                    return function(self, *args, **kwargs)
+        finally:
+            if self.world_size == 1 and not self.collective.is_open:
+                self._stand_alone(self.context.layout, self.device)
+
+    def _stand_alone(self, layout: Layout, device: torch.device) -> None:
+        self.context = replace(RankContext.alone(layout, device, self.plan.options), warned=self.context.warned)
+        self.context = replace(self.context, data_replica=self.data_replica)  # which may depend on the topology
+        self.feed.rebind(self.context)
+
+    def barrier(self) -> None:
+        self.collective.barrier()
+
+    def reduce(self, value: T, op: str = "mean") -> T:
+        """A tensor, a number or a container of them, reduced by "mean", "sum", "min", "max" or "product"."""
+        return cast(T, self.collective.reduce(value, op))
+
+    def all_gather(self, value: Any, *, sync_grads: bool = False) -> Any:
+        """Each tensor or number in ``value``, stacked over the ranks along a new first dimension."""
+        return self.collective.all_gather(value, sync_grads=sync_grads)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's picklable object, in rank order."""
+        return self.collective.gather_objects(value)
+
+    def broadcast(self, value: T, src: int = 0) -> T:
+        """Rank ``src``'s picklable object."""
+        return self.collective.broadcast(value, src)
+
     def setup(
         self,
         make_model: Callable[[], nn.Module],
@@ -37,11 +100,7 @@ class Strategy(Engine):
         Returns the model to call, and the optimizer: a tuple if the factory gives several, None without a factory.
         A strategy drives one model at a time, so hold several networks in one ``nn.Module``.
         """
-        if not self.joined:
-            raise ConfigurationError(
-                "strategy.setup() was called outside a launch, where no ranks exist. "
-                "Put the loop in a function, and call rankwise.connect(...).launch(that_function)."
-            )
+        self._require_launch("setup")
         for name, factory, example in (
             ("make_model", make_model, "lambda: Net()"),
             ("make_optimizer", make_optimizer, "lambda model: torch.optim.AdamW(model.parameters())"),
@@ -77,7 +136,15 @@ class Strategy(Engine):
 
     def shard(self, loader: Iterable[Any], *, train: bool = True) -> Iterable[Any]:
         """This rank's batches, on the device. Each pass over the result is the next epoch."""
-        return self.feed.shard(loader, train=train)
+        self._require_launch("shard")
+        return self.feed.shard(loader, self.place, train=train)
+
+    def _require_launch(self, method: str) -> None:
+        if not self.joined:
+            raise ConfigurationError(
+                f"strategy.{method}() was called outside a launch, where no ranks exist. "
+                "Put the loop in a function, and call rankwise.connect(...).launch(that_function)."
+            )
 
     @property
     def is_filler(self) -> bool:
@@ -119,18 +186,18 @@ class Strategy(Engine):
         optimizer.zero_grad()
         for scheduler in self.schedulers:
             scheduler.step()
-        self.control.poll()
+        self.context.control.poll()
         return loss
 
     @property
     def should_stop(self) -> bool:
         """True on all ranks from the same step on, once one was signalled or has set this. Save and return then."""
-        return bool(self.control.agreed)
+        return bool(self.context.control.agreed)
 
     @should_stop.setter
     def should_stop(self, stop: bool) -> None:
         if stop:
-            self.control.request(Flag.STOP)
+            self.context.control.request(Flag.STOP)
 
     def save(self, path: str | os.PathLike[str], /, **items: Any) -> None:
         """Write the model, optimizers, anything with a ``state_dict`` and plain values. Call it on every rank."""

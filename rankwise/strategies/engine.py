@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from rankwise.checkpoints.saves import finish_saves
+from rankwise.checkpoints.saves import Saves
 from rankwise.checkpoints.state import TrainingState
+from rankwise.clusters.base import Topology
+from rankwise.collectives import Collective
+from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.collectives.torch_group import join_world
 from rankwise.containers import to_device
+from rankwise.context import RankContext
 from rankwise.data import Feed
+from rankwise.data.fillers import metrics_untouched
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
-from rankwise.health.activity import operation
+from rankwise.launchers import LAUNCHERS, Launcher
+from rankwise.options import Options
 from rankwise.plan import Plan
+from rankwise.precision import Precision
 from rankwise.strategies import fusion, replicas
 from rankwise.strategies.batch_norm import synchronised_batch_norm
-from rankwise.strategies.member import Member
-from rankwise.strategies.needs import Workload
+from rankwise.strategies.needs import Needs, Workload
 from rankwise.strategies.redirect import call_through
 
 MakeOptimizers = Callable[[], list[Optimizer]]
+E = TypeVar("E", bound="Engine")
 
 
-class Engine(Member):
+class Engine:
     """The defaults are plain data parallelism: whole replicas, whose gradients are averaged after backward."""
 
+    needs: Needs = Needs()
+    given_options: Mapping[str, Any] = {}
+    _plan: Plan | None = None
     provides_optimizer = False
     """True when the strategy's own settings define the optimizer, so that the user need not."""
     module: nn.Module
@@ -37,9 +50,40 @@ class Engine(Member):
     """What forward passes go through."""
     state: TrainingState
 
+    def __init__(self, **options: Any) -> None:
+        Options.parse(options, {})
+        self.given_options = options
+
+    def __repr__(self) -> str:
+        if self._plan is None:
+            return f"<{type(self).__name__}, not connected>"
+        return f"<{type(self).__name__}: rank {self.rank} of {self.world_size}, node {self.node_rank}, {self.device}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"joined": False}
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            raise ConfigurationError(
+                f"This {type(self).__name__} has no plan yet. Pass it to rankwise.connect() or to a Trainer."
+            )
+        return self._plan
+
+    def bind(self: E, plan: Plan) -> E:
+        """This strategy, set to run ``plan``. One that serves another plan already is copied first."""
+        bound = self if self._plan is None else copy.copy(self)
+        bound._start_over(plan)
+        return bound
+
     def _start_over(self, plan: Plan) -> None:
-        super()._start_over(plan)
-        self.feed = Feed(self)
+        self._plan = plan
+        device = plan.parts.accelerator.device(plan.devices[plan.layout.topology.local_rank])
+        self.context = RankContext.alone(plan.layout, device, plan.options)
+        self.feed = Feed(self.context)
+        self.saves = Saves()
+        self.joined = False
+        self._announced = False
         self.attached = False
         self.workload = Workload()
         self.optimizers: list[Optimizer] = []
@@ -49,15 +93,76 @@ class Engine(Member):
         """Has ``state_dict`` and ``load_state_dict`` in ``GradScaler``'s layout, or is None."""
         self.syncing = True
         """False inside ``accumulate()``."""
-        self.batch_share = 1.0
-        """The weight of this rank's batch in a step's mean over ranks, where ranks get unequal batches."""
-        self.gathered_rows: int | None = None
-        """While ``training_step_end`` or its like runs on all of a node's ranks alike: the rows of their batch."""
         self._synced = False
         self._finished: list[Optimizer] = []
         self._on_detach = ExitStack()
 
+    # Where this rank is.
+
+    @property
+    def topology(self) -> Topology:
+        return self.context.topology
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.device
+
+    @property
+    def collective(self) -> Collective:
+        return self.context.world
+
+    @property
+    def precision(self) -> Precision:
+        return self.plan.parts.precision
+
+    @property
+    def rank(self) -> int:
+        return self.context.rank
+
+    @property
+    def global_rank(self) -> int:
+        """``rank``, under Lightning's name."""
+        return self.context.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.topology.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.topology.node_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.topology.world_size
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.topology.rank == 0
+
     # What an author may override.
+
+    def check(self, plan: Plan) -> None:
+        """Raise ``ConfigurationError`` for what ``needs`` cannot express. Runs before any process starts."""
+
+    def notes(self) -> dict[str, str]:
+        """Further lines for the printed plan, by label."""
+        return {}
+
+    def make_launcher(self) -> Launcher:
+        return LAUNCHERS[self.plan.launcher]()
+
+    def find_seat(self, seat: Rendezvous) -> Rendezvous:
+        """The first thing that a rank runs. An engine with its own rendezvous learns rank zero's address here."""
+        return seat
+
+    def open_collective(self, seat: Rendezvous) -> Collective:
+        """Join the other ranks. Runs at every launch, with the device already pinned."""
+        options = self.plan.options
+        backend = options.process_group_backend or self.plan.parts.accelerator.backend
+        return join_world(
+            seat, self.device, backend=backend, timeout=options.timeout, shared_memory=options.shared_memory
+        )
 
     @property
     def data_replica(self) -> tuple[int, int]:
@@ -87,7 +192,8 @@ class Engine(Member):
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call ``function``, which uses the model, as if it were the model's ``forward``."""
-        with self.precision.computing(self.device):
+        uncounted = self.context.repeats_rows or self.feed.batch_share == 0
+        with self.precision.computing(self.device), metrics_untouched() if uncounted else nullcontext():
             return call_through(self.wrapper, self.module, function, *args, **kwargs)
 
     def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
@@ -165,7 +271,7 @@ class Engine(Member):
         with self._on_detach:
             if self.attached:
                 try:
-                    finish_saves(self, failed=failed)
+                    self.saves.finish(failed=failed)
                 finally:
                     self.attached = False
                     with operation("model release"):
@@ -256,7 +362,7 @@ class Engine(Member):
                 fused.extend(fusion.fuse(optimizer))
             # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
             if isinstance(optimizer, LBFGS) and loss is not None:
-                return self.reduce(loss * self.batch_share)
+                return self.collective.reduce(loss * self.feed.batch_share)
             return loss
 
         with operation("optimizer step"):

@@ -1,7 +1,7 @@
 """One process on one device."""
 
 from rankwise.collectives import Collective, SerialCollective
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.needs import Needs
 
@@ -17,7 +17,7 @@ class SingleDevice(Strategy):
         several_nodes=False,
     )
 
-    def open_collective(self, seat: Seat) -> Collective:
+    def open_collective(self, seat: Rendezvous) -> Collective:
         return SerialCollective(self.device)
 
     def sync_buffers(self) -> None:

@@ -108,7 +108,7 @@ class Event(pl.Callback):
             trainer.should_stop = True
         elif self.what == "wait":
             Path("waiting").touch()
-            wait_until(lambda: trainer.strategy.core.control.requested)
+            wait_until(lambda: trainer.strategy.core.context.control.requested)
         else:
             workers = [worker.pid for worker in multiprocessing.active_children()] if self.to_workers else []
             assert workers or not self.to_workers

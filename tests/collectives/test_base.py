@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import rankwise
 from rankwise.collectives import Collective, SerialCollective
-from rankwise.health.activity import operation
+from rankwise.diagnostics.activity import operation
 
 LARGE = 300_000
 TRANSPORTS = pytest.mark.parametrize("shared_memory", [True, False], ids=["shared_memory", "gloo"])

@@ -71,7 +71,7 @@ def run(strategy, cases):
     """For each case: from ``state`` if any, to the end of the third epoch, with a state after ``stop`` batches."""
     results = []
     for name, rows, size, stop, state in cases:
-        strategy.feed = type(strategy.feed)(strategy)
+        strategy.feed = type(strategy.feed)(strategy.context)
         seed(strategy.rank + (100 if state else 0))
         loader = LOADERS[name](rows, size, strategy)
         result = {"epochs": [], "draws": [], "state": None}
@@ -206,7 +206,7 @@ def train(strategy, path, resume, shard_first):
 def unbroken_and_resumed(strategy, path):
     results = []
     for resume, shard_first in ((False, False), (True, False), (True, True)):
-        strategy.feed = type(strategy.feed)(strategy)
+        strategy.feed = type(strategy.feed)(strategy.context)
         results.append(train(strategy, path, resume, shard_first))
     return results
 

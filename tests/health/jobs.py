@@ -14,7 +14,7 @@ def free_port():
         return taken.getsockname()[1]
 
 
-def _with_variables(variables, function, args, seat):
+def _with_variables(variables, function, args, rendezvous):
     os.environ.update(variables)
     return function(*args)
 

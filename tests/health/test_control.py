@@ -1,6 +1,6 @@
 import rankwise
 from rankwise.collectives import SerialCollective
-from rankwise.health.control import Control, Flag
+from rankwise.collectives.control import Control, Flag
 
 
 class Counting(SerialCollective):
@@ -15,7 +15,7 @@ class Counting(SerialCollective):
 
 
 def raise_flags_on_single_ranks(strategy):
-    control, rank = strategy.control, strategy.rank
+    control, rank = strategy.context.control, strategy.rank
     seen = [control.exchange(), control.exchange(Flag.END_OF_DATA if rank == 2 else Flag.NONE), control.exchange()]
     control.request([Flag.NONE, Flag.STOP, Flag.NONE][rank])
     seen += [control.agreed, control.exchange(Flag.VALIDATE if rank == 0 else Flag.NONE), control.agreed]

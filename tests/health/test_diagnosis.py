@@ -5,9 +5,9 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwise.diagnostics.wording import name_ranks
 from rankwise.health.diagnosis import Limits, Picture, report, verdict
 from rankwise.health.probe import PREPARATION, Status
-from rankwise.health.wording import name_ranks
 
 
 def waiting(operation, counts, seconds=100, idle=0):

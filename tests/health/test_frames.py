@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import rankwise
-from rankwise.health import frames, stacks
+from rankwise.diagnostics import frames, stacks
 from rankwise.health.probe import Probe
 
 

@@ -15,9 +15,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import rankwise
+from rankwise.data.workers import shield_workers
 from rankwise.errors import RankFailedError
 from rankwise.health.preemption import Preempted, catching
-from rankwise.health.workers import shield_workers
 from rankwise.options import Options
 from tests.clusters.job import BATCH, TWO_RANKS, Event, Model, fit, make_trainer, noted, rows, signal_from_outside
 from tests.health.scheduler import Scheduler
@@ -159,7 +159,7 @@ def test_a_rank_in_a_thread_hears_what_the_main_thread_catches():
     strategy, seen = rankwise.connect(accelerator="cpu"), []
 
     def work(strategy):
-        strategy.control.poll()
+        strategy.context.control.poll()
         seen.append(strategy.should_stop)
 
     def rank():

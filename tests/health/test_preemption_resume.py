@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import rankwise
+from rankwise.checkpoints import lineage
 from rankwise.clusters import Layout, Topology
-from rankwise.health import lineage
 from rankwise.health.preemption import Preempted
 from tests.clusters.job import (
     BATCH,

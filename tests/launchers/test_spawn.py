@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import rankwise
 from rankwise.checkpoints.failures import MissingCheckpointError
 from rankwise.health.preemption import Preempted
-from rankwise.launchers import parcels
+from rankwise.launchers import fd_transfer
 from tests.launchers.survivors import assert_all_end, eventually, noted_pids
 
 BOTH = pytest.mark.parametrize("launcher", ["spawn", "fork"])
@@ -188,7 +188,7 @@ def signal_caller_and_train(strategy, caller, number):
     if strategy.rank == 0:
         os.kill(caller, number)
     try:
-        while not strategy.control.poll():
+        while not strategy.context.control.poll():
             time.sleep(0.01)
     finally:
         Path(f"left{strategy.rank}").touch()
@@ -228,8 +228,8 @@ def test_launches_leak_no_descriptors(launcher):
 
 
 def test_readers_of_one_parcel_do_not_disturb_each_other():
-    with parcels.scratch_file() as file:
-        parcels.pack({"weights": torch.arange(5)}, file.fileno())
+    with fd_transfer.scratch_file() as file:
+        fd_transfer.pack({"weights": torch.arange(5)}, file.fileno())
         position = file.tell()
-        assert parcels.unpack(file.fileno())["weights"].tolist() == [0, 1, 2, 3, 4]
+        assert fd_transfer.unpack(file.fileno())["weights"].tolist() == [0, 1, 2, 3, 4]
         assert file.tell() == position

@@ -17,8 +17,8 @@ class TwoThreadsAProcess(rankwise.Strategy):
     def make_launcher(self):
         return Threads(super().make_launcher(), 2)
 
-    def open_collective(self, seat):
-        return TorchCollective(self.device, join_hosts(seat, self.plan.options.timeout))
+    def open_collective(self, rendezvous):
+        return TorchCollective(self.device, join_hosts(rendezvous, self.plan.options.timeout))
 
 
 def launch(function, *args):

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
+from rankwise.diagnostics import activity
 from rankwise.errors import ConfigurationError, RankwiseError
-from rankwise.health import activity
 from rankwise.strategies import FairScale
 from tests.strategies.sharded_training import (
     QUIET,

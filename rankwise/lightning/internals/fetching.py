@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from rankwise.data.lockstep import Mark
+from rankwise.data.lockstep import LoaderCursor
 from rankwise.data.reader import Reader
 
 
 class Fetch(NamedTuple):
     """Where each loader stands after one combined batch."""
 
-    marks: list[Mark | None]
+    cursors: list[LoaderCursor | None]
     filler: bool
     cycled: list[bool]
     """Which loaders have been through once already, where short ones start over."""
@@ -48,13 +48,15 @@ class Driver:
         return iterator
 
     def fetch(self, combined: Any) -> Any:
-        before = [reader.mark for reader in self.readers]
+        before = [reader.cursor for reader in self.readers]
         fetched = self.stock.__next__(combined)
-        marks = [reader.mark for reader in self.readers]
-        new = [mark for mark, old in zip(marks, before, strict=True) if mark and mark is not old and mark.steps]
+        cursors = [reader.cursor for reader in self.readers]
+        new = [
+            cursor for cursor, old in zip(cursors, before, strict=True) if cursor and cursor is not old and cursor.steps
+        ]
         cycled = list(getattr(combined._iterator, "_consumed", ()))
-        fillers = {mark.filler for mark in new}
-        self.fetches.append(Fetch(marks, fillers == {True}, cycled, fetched[2], repeats=len(fillers) > 1))
+        fillers = {cursor.filler for cursor in new}
+        self.fetches.append(Fetch(cursors, fillers == {True}, cycled, fetched[2], repeats=len(fillers) > 1))
         if self.on_fetch is not None:
             self.on_fetch(self.fetches[-1])
         return fetched

@@ -16,7 +16,7 @@ from rankwise.data.choice import choose_reader
 from rankwise.data.inspection import epoch_takers
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
-from rankwise.health.workers import shield_workers
+from rankwise.data.workers import shield_workers
 from rankwise.lightning.internals import prediction
 from rankwise.lightning.internals.fetching import Driver, Fetch, current_fetch, release
 from rankwise.lightning.internals.patches import Patches
@@ -84,7 +84,7 @@ class Loaders:
         core = self._bridge.core
         # A state that stock Lightning saved fits only the loader's own sampler.
         as_it_is = core.world_size == 1 and self._trainer.fit_loop._combined_loader_states_to_load
-        reader = (Reader if as_it_is else choose_reader)(core, loader, self._purpose)
+        reader = (Reader if as_it_is else choose_reader)(core.context, loader, self._purpose)
         self._made.append(reader)
         self.before_first_pass(reader)
         if reader.shown is not loader:

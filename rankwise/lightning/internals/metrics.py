@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from rankwise.lightning.internals.logbook import Logbook
+from rankwise.lightning.internals.metric_sync import MetricSync
 from rankwise.lightning.internals.patches import Patches
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ _NOTHING = nullcontext()
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    books = {id(loop._results): Logbook(loop._results, bridge, patches) for loop in loops}
-    after = _Exchanges(trainer, bridge, books, patches).after_action if bridge.world_size > 1 else {}
+    syncs = {id(loop._results): MetricSync(loop._results, bridge, patches) for loop in loops}
+    after = _Exchanges(trainer, bridge, syncs, patches).after_action if bridge.world_size > 1 else {}
     is_idle = type(trainer.profiler) is bridge.namespace.module("profilers").PassThroughProfiler
     stock_profile = trainer.profiler.profile
 
@@ -39,10 +39,10 @@ def _followed_by(profiled: AbstractContextManager[Any], then: Callable[[], None]
 
 
 class _Exchanges:
-    def __init__(self, trainer: Any, bridge: Bridge, books: dict[int, Logbook], patches: Patches) -> None:
+    def __init__(self, trainer: Any, bridge: Bridge, syncs: dict[int, MetricSync], patches: Patches) -> None:
         self._trainer = trainer
         self._bridge = bridge
-        self._books = books
+        self._syncs = syncs
         module = f"[LightningModule]{type(bridge.lightning_module).__name__}"
         self._batch_end = f"{module}.on_train_batch_end"
         self.after_action: dict[str, Callable[[], None]] = {
@@ -54,14 +54,14 @@ class _Exchanges:
         patches.around(trainer._logger_connector, "update_eval_step_metrics", self._at_evaluation_step)
 
     @property
-    def _book(self) -> Logbook:
-        return self._books[id(self._trainer._results)]
+    def _sync(self) -> MetricSync:
+        return self._syncs[id(self._trainer._results)]
 
     def _exchange_step(self) -> None:
-        self._book.exchange_step()
+        self._sync.exchange_step()
 
     def _exchange_epoch(self) -> None:
-        self._book.exchange_epoch()
+        self._sync.exchange_epoch()
 
     def _look_for_late_logging(self) -> None:
         """``on_train_batch_end`` may log too. That costs a second exchange, so only where it runs user code."""
@@ -72,12 +72,12 @@ class _Exchanges:
             self.after_action[self._batch_end] = self._exchange_step
 
     def _at_evaluation_step(self, stock: Callable[[int], None], step: int) -> None:
-        self._book.hold_step(step)
+        self._sync.hold_step(step)
         stock(step)
 
     def _at_epoch_end(self, stock: Callable[[], None]) -> None:
         stock()
         if not self._trainer.training:
-            for step, values in self._book.exchange_held_steps().items():
+            for step, values in self._sync.exchange_held_steps().items():
                 self._trainer._logger_connector.log_metrics(values, step=step)
-        self._book.exchange_epoch()
+        self._sync.exchange_epoch()

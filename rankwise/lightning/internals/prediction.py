@@ -39,7 +39,7 @@ class _Prediction:
             return
         fetch = current_fetch(loop)
         assert fetch is not None
-        indices = getattr(fetch.marks[loader_idx], "indices", None)
+        indices = getattr(fetch.cursors[loader_idx], "indices", None)
         self._indices = {} if indices is None else {batch_idx: indices}
         with feed.evaluating(filler=fetch.filler):
             if fetch.filler:
@@ -65,16 +65,13 @@ class _Prediction:
         own, loop, core = stock(), self._loop, self._bridge.core
         if own is None or not core.plan.options.gather_predictions:
             return own
-        index = core.data_replica[0]
-        indices = core.gather_objects(index)
-        speaks = indices.index(index) == core.rank  # ranks that divide one batch each end up with all its outputs
         merged = []
         for predictions, reader in zip(loop._predictions, loop._combined_loader.driver.readers, strict=True):
             digests = core.gather_objects(reader.digests)
             if digests[0] is not None and all(other == digests[0] for other in digests):
                 merged.append(predictions)  # every rank has read the whole loader
                 continue
-            parts: list[list[Any]] = core.gather_objects(predictions if speaks else [])
+            parts = core.context.gather_parts(predictions)
             steps = zip_longest(*parts, fillvalue=_NOTHING)
             merged.append([batch for step in steps for batch in step if batch is not _NOTHING])
         return merged[0] if loop.num_dataloaders == 1 else merged

@@ -126,7 +126,7 @@ class Progress:
     def resumed(self, stage: str, cycled: list[bool]) -> None:
         """The loop has been put back into an epoch, and has fetched nothing yet."""
         self.stage, self._ready_before = stage, -1
-        self._resumed_marks, self._resumed_cycled = [reader.mark for reader in self.readers], cycled
+        self._resumed_marks, self._resumed_cycled = [reader.cursor for reader in self.readers], cycled
         self._before_step = self._now()
 
     def _now(self) -> Moment:
@@ -146,10 +146,10 @@ class Progress:
         }
         loaders: list[Any]
         if stage in MID_EPOCH and not counters["last"]:
-            marks = fetch.marks if fetch else self._resumed_marks or [None] * len(readers)
-            loaders = [reader.point(mark) for reader, mark in zip(readers, marks, strict=True)]
+            cursors = fetch.cursors if fetch else self._resumed_marks or [None] * len(readers)
+            loaders = [reader.point(cursor) for reader, cursor in zip(readers, cursors, strict=True)]
         else:
-            loaders = [reader.position(Point(reader.mark), epoch_over=True) for reader in readers]
+            loaders = [reader.position(Point(reader.cursor), epoch_over=True) for reader in readers]
         random = self._random_at_stop or randomness.capture(self._core.device)
         evaluation = driver_of(loop.val_loop)
         warm = self.evaluation_was_warm or (evaluation is not None and any(each.is_warm for each in evaluation.readers))
@@ -177,7 +177,7 @@ class Progress:
         connector = self._trainer._logger_connector
         metrics = connector.callback_metrics if self.stage == EPOCH_HOOKS else connector._callback_metrics
         entry = positions.gather(
-            self._core,
+            self._core.context,
             loaders,
             moment.random,
             totals=moment.carried + totals.as_plain_values(moment.logged) if counters["stage"] in MID_EPOCH else [],

@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rankwise.health import lineage
-from rankwise.health.ledger import Ledger
+from rankwise.checkpoints import lineage
+from rankwise.checkpoints.index import CheckpointIndex
 from rankwise.lightning.internals import hyperparameters
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import rank_zero_info, rank_zero_warn
@@ -22,7 +22,7 @@ class Restarts:
         self._trainer = trainer
         self._bridge = bridge
         self._layout = bridge.plan.layout
-        self._ledger: Ledger | None = None
+        self._index: CheckpointIndex | None = None
         self._has_looked = False
         self._connector = trainer._checkpoint_connector
         patches.around(self._connector, "_parse_ckpt_path", self._without_stray_hpc_checkpoints)
@@ -32,12 +32,12 @@ class Restarts:
 
     def preemption_path(self) -> str:
         """Collective. One file a run, which each later preemption replaces."""
-        token = secrets.token_hex(4) if self._ledger is None else self._ledger.entries.token
+        token = secrets.token_hex(4) if self._index is None else self._index.entries.token
         return self._bridge.broadcast(os.path.join(self._trainer.default_root_dir, f"preempted-{token}.ckpt"))
 
     def note_end(self) -> None:
-        if self._ledger is not None and self._trainer.should_stop:
-            self._ledger.note_stop(self._trainer.global_step)
+        if self._index is not None and self._trainer.should_stop:
+            self._index.note_stop(self._trainer.global_step)
 
     def _without_stray_hpc_checkpoints(
         self, stock: Callable[..., Any], state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any
@@ -51,7 +51,7 @@ class Restarts:
     def _resume(self, stock: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         is_start, self._has_looked = not self._has_looked, True  # the Tuner's callbacks load again later
         if is_start:
-            candidates, stopped_at = self._bridge.broadcast(self._open_ledger())
+            candidates, stopped_at = self._bridge.broadcast(self._open_index())
             for path in candidates:
                 stock(path, *args, **kwargs)
                 checkpoint = self._connector._loaded_checkpoint
@@ -81,15 +81,15 @@ class Restarts:
                 "hyperparameters a default_root_dir of its own."
             )
 
-    def _open_ledger(self) -> tuple[list[str], int | None]:
+    def _open_index(self) -> tuple[list[str], int | None]:
         if not self._bridge.is_global_zero:
             return [], None
         model = type(self._bridge.lightning_module).__qualname__
-        self._ledger = Ledger(self._trainer.default_root_dir, self._layout, model)
-        return self._ledger.existing(), self._ledger.entries.stopped_at
+        self._index = CheckpointIndex(self._trainer.default_root_dir, self._layout, model)
+        return self._index.existing(), self._index.entries.stopped_at
 
     def _save(self, stock: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         stock(filepath, *args, **kwargs)
         weights_only = args[0] if args else kwargs.get("weights_only")
-        if self._ledger is not None and not weights_only:
-            self._ledger.note_checkpoint(filepath)
+        if self._index is not None and not weights_only:
+            self._index.note_checkpoint(filepath)

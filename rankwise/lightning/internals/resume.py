@@ -136,7 +136,7 @@ class Resume:
         readers = self._progress.readers
         self._progress.evaluation_was_warm = self._entry["evaluation_warm"]
         if len(readers) != len(self._entry["loaders"]):
-            self._core.feed.warn_once(
+            self._core.context.warn_once(
                 f"The checkpoint was saved with {len(self._entry['loaders'])} training loaders and there are "
                 f"{len(readers)} now, so the epoch starts from its beginning."
             )
@@ -148,7 +148,7 @@ class Resume:
         self._restore_random()
 
     def _restore_random(self) -> None:
-        if (state := positions.random_state(self._core, self._entry)) is not None:
+        if (state := positions.random_state(self._core.context, self._entry)) is not None:
             randomness.restore(state, self._core.device)
 
     @property
@@ -232,7 +232,7 @@ class Resume:
         driver = driver_of(self._loop.val_loop)
         if driver and self._progress.evaluation_was_warm and not self._trainer.reload_dataloaders_every_n_epochs:
             for reader in driver.readers:
-                reader.was_warm = reader.mark is None
+                reader.was_warm = reader.cursor is None
         self._progress.evaluation_was_warm = False
         stock()
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.saves import under_way, wait_for_saves
+from rankwise.checkpoints.saves import wait_for_saves
 from rankwise.collectives import Collective
-from rankwise.health.activity import operation
+from rankwise.diagnostics.activity import operation
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     patches.enter_context(bridge.checkpoints.during_call())
-    sharded = storage.is_sharded(bridge.core)
+    sharded = storage.is_sharded(bridge.core.context)
     if sharded and not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
         # It stays after the call: the optimizer state is still spread over the ranks then.
         trainer.save_checkpoint = _ShardedSave(trainer)
@@ -60,13 +60,13 @@ class _ShardedSave:
     trainer: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.trainer.strategy.checkpoints.dealing_out():
+        with self.trainer.strategy.checkpoints.snapshotting():
             return type(self.trainer).save_checkpoint(self.trainer, *args, **kwargs)
 
 
 def _exists_or_is_under_way(exists: Callable[..., bool], filepath: str, trainer: Any) -> bool:
     """Or else ModelCheckpoint would hand out a name twice."""
-    save = under_way.get(trainer.strategy.core)
+    save = trainer.strategy.core.saves.under_way
     return exists(filepath, trainer) or (save is not None and str(save.path) == str(filepath))
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankwise.checkpoints import wait_for_saves
-from rankwise.health.control import PREEMPTED, Flag
+from rankwise.collectives.control import PREEMPTED, Flag
 from rankwise.health.preemption import preempted
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.restarts import Restarts
@@ -38,7 +38,7 @@ class _Fit:
     def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, restarts: Restarts) -> None:
         self._trainer = trainer
         self._bridge = bridge
-        self._control = bridge.core.control
+        self._control = bridge.core.context.control
         self._restarts = restarts
         self._stopping = Stopping(trainer, bridge, patches)
         self._validation = Validation(trainer, bridge, patches, lambda: self._is_between_steps and not self._is_tuning)
@@ -116,13 +116,13 @@ def _evaluate_batch(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *ar
 def _leave_if_signalled(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Validate, test and predict have nothing to save."""
     result = stock(*args, **kwargs)
-    if bridge.core.control.exchange() & PREEMPTED:
+    if bridge.core.context.control.exchange() & PREEMPTED:
         _leave(trainer, bridge, f"trainer.{trainer.state.fn.value}()")
     return result
 
 
 def _leave(trainer: Any, bridge: Bridge, where: str) -> NoReturn:
-    flags = bridge.core.control.agreed
+    flags = bridge.core.context.control.agreed
     for logger in trainer.loggers:
         logger.save()
         logger.finalize("finished")

@@ -13,7 +13,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rankwise.health.control import Flag
+from rankwise.collectives.control import Flag
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import rank_zero_info
 
@@ -42,7 +42,7 @@ class Stopping:
         trainer = self._trainer
         if trainer.should_stop or self._time_is_up:
             also |= Flag.FINISH
-        seen = self._bridge.core.control.exchange(also)
+        seen = self._bridge.core.context.control.exchange(also)
         self._time_is_up = False
         self._validation_is_due = Flag.VALIDATE in seen
         trainer.should_stop = Flag.FINISH in seen or Flag.STOP in seen

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rankwise.checkpoints.fingerprint import fingerprint
-from rankwise.health.control import PREEMPTED
+from rankwise.collectives.control import PREEMPTED
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import rank_zero_info
 
@@ -69,7 +69,7 @@ class Validation:
 
     def _begin(self, stock: Callable[[], None]) -> None:
         if self._may_end_early:
-            if self._core.control.agreed & PREEMPTED:
+            if self._core.context.control.agreed & PREEMPTED:
                 raise ValidationGivenUp
             self._before, self._progress_before = self._fingerprint(), self._loop.batch_progress.state_dict()
         stock()
@@ -77,7 +77,7 @@ class Validation:
     def _step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         may_end = self._may_end_early and steps_match_across_ranks(self._loop, self._bridge)
-        if not (may_end and self._core.control.exchange() & PREEMPTED):
+        if not (may_end and self._core.context.control.exchange() & PREEMPTED):
             return
         self._swap_averaged_weights()
         if traces := [trace for trace in self._core.gather_objects(self._trace()) if trace]:

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from rankwise.accelerators import Accelerator
+from rankwise.accelerators.base import DevicePlan
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.choices import Choices, shown
-from rankwise.plan import Plan
 from rankwise.registry import ACCELERATORS
 
 _STOCK = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": "mps", "XLAAccelerator": "tpu"}
@@ -32,7 +32,7 @@ class PluginAccelerator(Accelerator):
     def device(self, index: int) -> torch.device:
         return self._devices[index]
 
-    def activate(self, plan: Plan, index: int) -> torch.device:
+    def activate(self, plan: DevicePlan, index: int) -> torch.device:
         self._plugin.setup_device(self._devices[index])
         return self._devices[index]
 

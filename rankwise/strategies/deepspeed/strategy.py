@@ -215,7 +215,7 @@ class DeepSpeed(Strategy):
             self._reducer.destroy()
             self._reducer = None
         # The sharded format is for models whose state no rank can hold.
-        self._stop(failed=failed, fits_one_rank=not storage.is_sharded(self))
+        self._stop(failed=failed, fits_one_rank=not storage.is_sharded(self.context))
 
     def _stop(self, *, failed: bool, fits_one_rank: bool) -> None:
         run, self._run = self._run, None

@@ -136,7 +136,7 @@ class FairScale(Strategy):
 
     def release(self, *, failed: bool) -> None:
         # With sharded checkpoints the moments stay with their owners: whole, they may not fit one rank.
-        if not failed and not storage.is_sharded(self):
+        if not failed and not storage.is_sharded(self.context):
             for optimizer in self.optimizers:
                 for parameter in parameters_of(optimizer):
                     if moments := self.state.read_moments(optimizer, parameter):

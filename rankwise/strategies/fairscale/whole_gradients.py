@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives import Collective
-from rankwise.health.activity import operation
+from rankwise.diagnostics.activity import operation
 
 _stored: Any = Tensor.grad
 # These drop, move or describe whatever is there. The compiler's also run on one rank alone, when its shapes change.

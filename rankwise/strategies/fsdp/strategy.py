@@ -208,7 +208,7 @@ class FSDP(Strategy):
     def release(self, *, failed: bool) -> None:
         self._guards.close()
         if not failed or self.world_size == 1:
-            fits_one_rank = not storage.is_sharded(self)
+            fits_one_rank = not storage.is_sharded(self.context)
             self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
             self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
         del self._guards, self._model, self._unused, self._second_order, self._replicated

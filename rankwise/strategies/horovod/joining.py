@@ -13,7 +13,7 @@ from importlib import import_module
 from rankwise.clusters.base import LOOPBACK, Topology
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.variables import master_port
-from rankwise.collectives.rendezvous import Seat, address_of, fetch, fresh_store, reserve, stays_on_loopback
+from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, fresh_store, reserve, stays_on_loopback
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.horovod import library
 
@@ -31,17 +31,17 @@ def check_running_job(topology: Topology) -> None:
         )
 
 
-def seat_from_horovod(seat: Seat, timeout: float) -> Seat:
+def rendezvous_from_horovod(rendezvous: Rendezvous, timeout: float) -> Rendezvous:
     """Join the job that Horovod's own launcher started, and learn over it where rank zero awaits the others."""
     if library.running_as() is None:
         _init(timeout)
-    check_running_job(seat.layout.topology)
+    check_running_job(rendezvous.layout.topology)
     if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if (membership := Membership.read(os.environ)) is not None:
-        return Seat(membership.layout)
+        return Rendezvous(membership.layout)
     hvd = library.load()
-    layout = replace(seat.layout, topology=_with_true_nodes(seat.layout.topology))
+    layout = replace(rendezvous.layout, topology=_with_true_nodes(rendezvous.layout.topology))
     listener = None
     if layout.topology.rank == 0:
         if layout.topology.num_nodes > 1:
@@ -50,7 +50,7 @@ def seat_from_horovod(seat: Seat, timeout: float) -> Seat:
             reserved = reserve(replace(layout, port=None))
             layout, listener = reserved.layout, reserved.listener
     address, port = hvd.broadcast_object((layout.address, layout.port), name="rankwise.address")
-    return Seat(replace(layout, address=address, port=port), listener)
+    return Rendezvous(replace(layout, address=address, port=port), listener)
 
 
 def _with_true_nodes(topology: Topology) -> Topology:
@@ -67,15 +67,15 @@ def _own_address(interface: str | None) -> str:
     return next((str(found.address) for found in addresses if found.family == socket.AF_INET), socket.gethostname())
 
 
-def start_horovod(seat: Seat, timeout: float) -> None:
+def start_horovod(rendezvous: Rendezvous, timeout: float) -> None:
     """Do horovodrun's job for ranks that something else has started: rank zero serves Horovod's rendezvous."""
-    layout, topology = seat.layout, seat.layout.topology
+    layout, topology = rendezvous.layout, rendezvous.layout.topology
     on_loopback = stays_on_loopback(layout)
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or (_LOOPBACK_INTERFACE if on_loopback else "")
     if interface:
         os.environ.setdefault("HOROVOD_GLOO_IFACE", interface.split(",")[0])
     if topology.world_size > 1:
-        store = fresh_store(seat, "horovod", timeout)
+        store = fresh_store(rendezvous, "horovod", timeout)
         if topology.rank == 0:
             store.set("port", str(_serve_rendezvous(LOOPBACK if on_loopback else "")))
         if topology.local_rank == 0:

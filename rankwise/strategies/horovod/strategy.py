@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from rankwise.clusters.horovodrun import Horovodrun
 from rankwise.collectives import Collective
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
-from rankwise.health.activity import operation
 from rankwise.plan import Plan
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
@@ -54,13 +54,13 @@ class Horovod(Strategy):
         settings += [f"learning rate x {self.world_size}"] if self.scale_lr else []
         return super().notes() | ({"horovod": ", ".join(settings)} if settings else {})
 
-    def find_seat(self, seat: Seat) -> Seat:
+    def find_seat(self, seat: Rendezvous) -> Rendezvous:
         if self.plan.cluster == Horovodrun.name and seat.layout.external:
             with operation("Horovod's rendezvous"):
-                return joining.seat_from_horovod(seat, self.plan.options.timeout)
+                return joining.rendezvous_from_horovod(seat, self.plan.options.timeout)
         return seat
 
-    def open_collective(self, seat: Seat) -> Collective:
+    def open_collective(self, seat: Rendezvous) -> Collective:
         self._started_horovod = library.running_as() is None
         with operation("Horovod's rendezvous"):
             if self._started_horovod:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives import Collective, SerialCollective
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.collectives.xla import GraphReduce, ReduceOverThreads, XLACollective, reduce_over_tpus
 from rankwise.collectives.xla_group import join_hosts
 from rankwise.errors import ConfigurationError
@@ -69,7 +69,7 @@ class XLA(OnXLA):
         per_process = self._ranks_per_process(self.plan)
         return Threads(super().make_launcher(), per_process) if per_process > 1 else super().make_launcher()
 
-    def open_collective(self, seat: Seat) -> Collective:
+    def open_collective(self, seat: Rendezvous) -> Collective:
         runtime.open_device(self.plan, self.topology, ranks_per_process=self._ranks_per_process(self.plan))
         if self.world_size == 1:
             return SerialCollective(self.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective, SerialCollective
-from rankwise.collectives.rendezvous import Seat
+from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 from rankwise.strategies.base import Strategy
@@ -103,6 +103,6 @@ class SingleXLA(OnXLA):
 
     needs = replace(OnXLA.needs, launchers=("in_process", "spawn", "fork"), several_devices=False, several_nodes=False)
 
-    def open_collective(self, seat: Seat) -> Collective:
+    def open_collective(self, seat: Rendezvous) -> Collective:
         runtime.open_device(self.plan, self.topology, ranks_per_process=1)
         return SerialCollective(self.device)

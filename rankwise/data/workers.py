@@ -12,14 +12,11 @@ import sys
 import threading
 from multiprocessing.context import BaseContext, ForkProcess, ForkServerProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
-from rankwise.health.preemption import stop_signals
-
-if TYPE_CHECKING:
-    from rankwise.options import Options
+from rankwise.options import Options, stop_signals
 
 
 def shield_workers(loader: Any, options: Options) -> None:

@@ -22,7 +22,7 @@ class Tail(enum.Enum):
     """The same without the short batch."""
 
 
-class Hand(NamedTuple):
+class RankBatch(NamedTuple):
     """One rank's units for one step."""
 
     units: Sequence[Any]
@@ -32,7 +32,7 @@ class Hand(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deal:
+class BatchSplit:
     """Rank ``index`` of ``count`` takes ``size`` consecutive units a step. A unit is a row, or a ready-made batch."""
 
     index: int
@@ -53,24 +53,24 @@ class Deal:
             return full + (rest >= self.count) + (rest % self.count > 0)
         return full + (self.tail is not Tail.WHOLE_DROP or rest >= self.size)
 
-    def hands(self, take: Callable[[int], Sequence[Any]]) -> Iterator[Hand]:
-        """Deal the order from which ``take(n)`` gives the next ``n`` units, or all that are left."""
+    def batches(self, take: Callable[[int], Sequence[Any]]) -> Iterator[RankBatch]:
+        """Split the order from which ``take(n)`` gives the next ``n`` units, or all that are left."""
         while len(units := take(self.stride)) == self.stride:
-            yield Hand(self._own(units, self.size), self.stride)
-        yield from self.last_hands(units)
+            yield RankBatch(self._own(units, self.size), self.stride)
+        yield from self.last_batches(units)
 
-    def last_hands(self, units: Sequence[Any]) -> Iterator[Hand]:
+    def last_batches(self, units: Sequence[Any]) -> Iterator[RankBatch]:
         if not units or self.tail is Tail.DROP:
             return
         if self.tail is Tail.PAD:
             each = -(-len(units) // self.count)
             spare = sorted(units, key=_rows_in) if self.size == 1 else units
             padding = [spare[place % len(spare)] for place in range(each * self.count - len(units))]
-            yield Hand(self._own([*units, *padding], each), len(units))
+            yield RankBatch(self._own([*units, *padding], each), len(units))
         elif self.tail is Tail.EXACT:
             each, leftover = divmod(len(units), self.count)
             if each:
-                yield Hand(self._own(units, each), each * self.count)
+                yield RankBatch(self._own(units, each), each * self.count)
             if leftover:
                 yield self._own_or_filler(units[-leftover:], 1)
         else:
@@ -82,9 +82,9 @@ class Deal:
         # Consecutive, so that neighbours in the order stay in one batch and a gather restores the order.
         return units[self.index * each : (self.index + 1) * each]
 
-    def _own_or_filler(self, units: Sequence[Any], each: int) -> Hand:
+    def _own_or_filler(self, units: Sequence[Any], each: int) -> RankBatch:
         own = self._own(units, each)
-        return Hand(own or units[:each], len(units), filler=not own)
+        return RankBatch(own or units[:each], len(units), filler=not own)
 
 
 def _rows_in(unit: Any) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from rankwise.lightning.internals.patches import Patches
 
 if TYPE_CHECKING:
     from rankwise.lightning.bridge import Bridge
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,7 @@ class Logged:
         return hash(self.key)
 
 
-class Logbook:
+class MetricSync:
     """Takes over one loop's result collection, which goes on holding each rank's own totals."""
 
     def __init__(self, results: Any, bridge: Bridge, patches: Patches) -> None:
@@ -68,12 +70,12 @@ class Logbook:
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
             # A step that fetches for itself has no results.batch the first time.
-            in_step = results.batch is not None or self._bridge.core.feed.is_filler
-            if is_tensor and in_step and self._bridge.is_filler:
+            in_step = results.batch is not None or self._bridge.core.feed.open_batches > 0
+            if is_tensor and in_step and self._bridge.core.feed.has_no_rows:
                 return
-            if (rows := self._bridge.core.gathered_rows) is not None:
-                if is_tensor and options["sync_dist"] and self._bridge.core.local_rank:
-                    return  # the node's first rank logs the same value
+            if (rows := self._bridge.core.feed.gathered_rows) is not None:
+                if is_tensor and options["sync_dist"] and self._bridge.core.context.replica.rank:
+                    return  # the replica's first rank logs the same value
                 batch_size = batch_size or rows
         arguments = (results.dataloader_idx, *options.values())
         item = results.get(key)
@@ -95,7 +97,7 @@ class Logbook:
             if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
                 self._shared[key] = _describe(key, fx, item.meta)
         if is_tensor and options["on_step"] and (logged := self._shared.get(key)):
-            weight = self._bridge.core.batch_share if batch_size is None else batch_size
+            weight = self._bridge.core.feed.batch_share if batch_size is None else batch_size
             self._this_step[logged] = Contribution(item._forward_cache, logged.reduce_fx, weight)
 
     def _read(self, item: Any, on_step: bool) -> Any:
@@ -106,7 +108,7 @@ class Logbook:
     def exchange_step(self) -> None:
         """Collective: replace this step's values by their reductions."""
         own, self._this_step = self._this_step, {}
-        for logged, value in self._step_reducer.reduce(own).items():
+        for logged, value in self._step_reducer.reduce(self._counted(own)).items():
             item = self._item(logged)
             item._forward_cache = value.to(item.value.dtype)
 
@@ -122,7 +124,7 @@ class Logbook:
         own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
         reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._bridge.core.collective)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for (step, logged), value in reducer.reduce(own).items():
+        for (step, logged), value in reducer.reduce(self._counted(own)).items():
             if (item := self._item(logged)).meta.logger:
                 steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
         return dict(sorted(steps.items()))
@@ -134,12 +136,15 @@ class Logbook:
             for logged in self._shared.values()
             if logged.on_epoch and _has_total(item := self._results.get(logged.key))
         }
-        for logged, value in self._epoch_reducer.reduce(own).items():
+        for logged, value in self._epoch_reducer.reduce(self._counted(own)).items():
             item = self._item(logged)
             if item.is_tensor:
                 item._computed = value.to(item.value.dtype)
             elif item._computed is None:
                 item._computed = item.value.compute()
+
+    def _counted(self, own: dict[K, Contribution]) -> dict[K, Contribution]:
+        return {} if self._bridge.core.context.repeats_rows else own
 
     def _item(self, logged: Logged) -> Any:
         """The entry for a name, made empty if only other ranks have logged it."""

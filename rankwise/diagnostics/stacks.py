@@ -6,7 +6,7 @@ import linecache
 import sys
 import traceback
 
-from rankwise.health.frames import Frame, of_caller, of_error
+from rankwise.diagnostics.frames import Frame, of_caller, of_error
 
 _FRAMEWORKS = frozenset(
     {

@@ -7,7 +7,7 @@ import enum
 import torch
 
 from rankwise.collectives.base import Collective
-from rankwise.health.activity import operation
+from rankwise.diagnostics.activity import operation
 from rankwise.rank_zero import log
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from rankwise.diagnostics import stacks, wording
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
-from rankwise.health import stacks, wording
 
 _TRANSPORT_ERRORS = ("DistError", "HorovodInternalError", "RankFailedError")
 _TRANSPORT_TEXT = re.compile(r"gloo/transport|NCCL (error|communicator)|(closed|reset) by peer|Horovod has been shut")

@@ -3,19 +3,19 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.data.dealing import Deal, Tail
+from rankwise.data.splitting import BatchSplit, Tail
 
 shapes = given(length=st.integers(0, 200), size=st.integers(1, 9), count=st.integers(1, 9))
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
 
-def dealt(rows, size, count, tail):
-    """Each step's hands, in rank order."""
+def split_rows(rows, size, count, tail):
+    """Each step's batches, in rank order."""
     by_rank = []
     for index in range(count):
-        deal, pending = Deal(index=index, count=count, size=size, tail=tail), iter(rows)
-        by_rank.append(list(deal.hands(lambda wanted, pending=pending: list(islice(pending, wanted)))))
-        assert len(by_rank[-1]) == deal.steps(len(rows))
+        batch_split, pending = BatchSplit(index=index, count=count, size=size, tail=tail), iter(rows)
+        by_rank.append(list(batch_split.batches(lambda wanted, pending=pending: list(islice(pending, wanted)))))
+        assert len(by_rank[-1]) == batch_split.steps(len(rows))
     return list(zip(*by_rank, strict=True))
 
 
@@ -24,17 +24,17 @@ def batched(rows, size):
 
 
 def real(step):
-    return [row for hand in step if not hand.filler for row in hand.units]
+    return [row for rank_batch in step if not rank_batch.filler for row in rank_batch.units]
 
 
 @seeded
 @shapes
 def test_training_steps_are_one_processs_batches_padded_by_the_fewest_rows(length, size, count):
     rows = list(range(length))
-    for step, batch in zip(dealt(rows, size, count, Tail.PAD), batched(rows, size * count), strict=True):
+    for step, batch in zip(split_rows(rows, size, count, Tail.PAD), batched(rows, size * count), strict=True):
         assert real(step)[: len(batch)] == batch
         assert len(real(step)) - len(batch) == -len(batch) % count
-        assert len({len(hand.units) for hand in step}) == 1
+        assert len({len(rank_batch.units) for rank_batch in step}) == 1
         assert step[0].used == len(batch)
 
 
@@ -43,17 +43,17 @@ def test_training_steps_are_one_processs_batches_padded_by_the_fewest_rows(lengt
 def test_drop_last_drops_what_one_process_drops(length, size, count):
     rows = list(range(length))
     full = [batch for batch in batched(rows, size * count) if len(batch) == size * count]
-    assert [real(step) for step in dealt(rows, size, count, Tail.DROP)] == full
+    assert [real(step) for step in split_rows(rows, size, count, Tail.DROP)] == full
 
 
 @seeded
 @shapes
 def test_evaluation_counts_each_row_once_in_equal_shapes(length, size, count):
     rows = list(range(length))
-    steps = dealt(rows, size, count, Tail.EXACT)
+    steps = split_rows(rows, size, count, Tail.EXACT)
     assert [row for step in steps for row in real(step)] == rows
-    assert all(len({len(hand.units) for hand in step}) == 1 for step in steps)
-    assert sum(len(hand.units) for step in steps for hand in step if hand.filler) == -length % count
+    assert all(len({len(rank_batch.units) for rank_batch in step}) == 1 for step in steps)
+    assert sum(len(rank_batch.units) for step in steps for rank_batch in step if rank_batch.filler) == -length % count
 
 
 @seeded
@@ -62,11 +62,11 @@ def test_whole_batches_are_those_of_one_process(length, size, count):
     rows = list(range(length))
     batches = batched(rows, size)
     for tail, expected in ((Tail.WHOLE, batches), (Tail.WHOLE_DROP, [one for one in batches if len(one) == size])):
-        hands = [hand for step in dealt(rows, size, count, tail) for hand in step]
-        assert [hand.units for hand in hands if not hand.filler] == expected
-        assert all(hand.units for hand in hands)
+        rank_batches = [rank_batch for step in split_rows(rows, size, count, tail) for rank_batch in step]
+        assert [rank_batch.units for rank_batch in rank_batches if not rank_batch.filler] == expected
+        assert all(rank_batch.units for rank_batch in rank_batches)
 
 
 def test_ready_made_batches_are_padded_with_the_smallest():
-    (step,) = dealt([[0, 1, 2], [3]], 1, 3, Tail.PAD)
-    assert [hand.units for hand in step] == [[[0, 1, 2]], [[3]], [[3]]]
+    (step,) = split_rows([[0, 1, 2], [3]], 1, 3, Tail.PAD)
+    assert [rank_batch.units for rank_batch in step] == [[[0, 1, 2]], [[3]], [[3]]]

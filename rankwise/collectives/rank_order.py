@@ -9,9 +9,9 @@ from rankwise.clusters.base import Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
 from rankwise.clusters.membership import Membership, own_environment
 from rankwise.collectives.base import Collective
-from rankwise.collectives.rendezvous import Seat, fresh_store
+from rankwise.collectives.rendezvous import Rendezvous, fresh_store
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError, RankFailedError
-from rankwise.health.activity import operation
 from rankwise.options import Options
 
 _thread = threading.local()
@@ -23,7 +23,11 @@ def note_joined(collective: Collective, topology: Topology) -> None:
 
 
 @contextmanager
-def leaders_first(*, per_node: bool) -> Iterator[None]:
+def rank_zero_first(*, per_node: bool = False) -> Iterator[None]:
+    """Run the block on rank zero, then on the others: download once, then read the cache. Every rank must enter.
+
+    With ``per_node``, each node's first rank goes first, for nodes that share no file system.
+    """
     if getattr(_thread, "in_turn", False):  # an inner block's end would let the others in early
         yield
         return
@@ -61,7 +65,7 @@ def _through_store(per_node: bool) -> Iterator[None]:
         yield
         return
     topology = layout.topology
-    store = fresh_store(Seat(layout), f"turn{topology.world_size}-", Options.parse({}, os.environ).timeout)
+    store = fresh_store(Rendezvous(layout), f"turn{topology.world_size}-", Options.parse({}, os.environ).timeout)
     key = f"node{topology.node_rank if per_node else 0}"
     failure = ""
     try:

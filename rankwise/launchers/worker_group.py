@@ -15,17 +15,18 @@ from types import FrameType
 from typing import Any
 
 from rankwise.collectives.rendezvous import reserve
+from rankwise.diagnostics import causes
+from rankwise.diagnostics.causes import Cause
+from rankwise.diagnostics.wording import name_ranks
 from rankwise.errors import RankFailedError
-from rankwise.health import causes
-from rankwise.health.causes import Cause
 from rankwise.health.hub import say
-from rankwise.health.preemption import Preempted, stop_signals
+from rankwise.health.preemption import Preempted
 from rankwise.health.watchdog import GRACE_SECONDS
-from rankwise.health.wording import name_ranks
-from rankwise.launchers import parcels
+from rankwise.launchers import fd_transfer
 from rankwise.launchers.lifeline import Lifeline
 from rankwise.launchers.streams import Outlet
 from rankwise.launchers.worker import Descriptors, Orders, Report
+from rankwise.options import stop_signals
 from rankwise.plan import Plan
 
 Start = Callable[[Orders, Descriptors], Any]
@@ -41,7 +42,7 @@ class _Rank:
     report: Report = None
 
 
-class Crew(ExitStack):
+class WorkerGroup(ExitStack):
     """One launch's ranks on this node. None is left when the ``with`` block ends."""
 
     def __init__(self, plan: Plan) -> None:
@@ -56,7 +57,7 @@ class Crew(ExitStack):
 
     def run(self, orders: Orders, start: Start) -> int:
         """Returns the descriptor of the first rank's packed result."""
-        result = self.enter_context(parcels.scratch_file()).fileno()
+        result = self.enter_context(fd_transfer.scratch_file()).fileno()
         self._outlets = [Outlet(sys.stdout), Outlet(sys.stderr)]
         for outlet in self._outlets:
             self.callback(outlet.close)

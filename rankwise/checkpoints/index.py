@@ -1,6 +1,6 @@
 """The list of checkpoints that one training run has saved, kept where the job's next attempt finds it.
 
-A job may train several times, in one script or in many. Each run has a ledger, which the next attempt matches by
+A job may train several times, in one script or in many. Each run has an index, which the next attempt matches by
 command line, model class and order.
 """
 
@@ -16,12 +16,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from rankwise.checkpoints import lineage
 from rankwise.checkpoints.files import Location, PathLike, replacing
 from rankwise.checkpoints.storage import read_origin
 from rankwise.clusters.base import Layout
 from rankwise.collectives.base import Collective
 from rankwise.errors import CheckpointError
-from rankwise.health import lineage
 from rankwise.rank_zero import rank_zero_warn
 
 FOLDER = ".rankwise"
@@ -40,7 +40,7 @@ class Entries:
     """The step at which the run ended itself early."""
 
 
-class Ledger:
+class CheckpointIndex:
     """Used on rank zero only."""
 
     def __init__(self, root: PathLike, layout: Layout, model: str) -> None:

@@ -1,0 +1,92 @@
+"""What a rank knows: where it is, what was asked for, and whom it can talk to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+
+from rankwise.clusters.base import Layout, Topology
+from rankwise.collectives import Collective, SerialCollective
+from rankwise.collectives.control import Control
+from rankwise.collectives.torch_group import subgroup
+from rankwise.options import Options
+from rankwise.rank_zero import rank_zero_warn
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RankContext:
+    """Before a launch, and in a copy, every group holds this rank alone."""
+
+    layout: Layout
+    device: torch.device
+    options: Options
+    world: Collective
+    data_parallel: Collective
+    """Ranks that read different rows: those that have this rank's place in their own replica."""
+    replica: Collective
+    """Ranks that read the same rows, and split the model or the batch."""
+    control: Control
+    data_replica: tuple[int, int]
+    """Which part of each loader this rank reads, and how many parts there are."""
+    repeats_rows: bool = False
+    """This rank computes on the very rows that its replica's first rank does, so its results must not count again."""
+    warned: set[str] = field(default_factory=set)
+
+    @classmethod
+    def alone(cls, layout: Layout, device: torch.device, options: Options) -> RankContext:
+        serial, topology = SerialCollective(device), layout.topology
+        return cls(
+            layout=layout,
+            device=device,
+            options=options,
+            world=serial,
+            data_parallel=serial,
+            replica=serial,
+            control=Control(serial),
+            data_replica=(topology.rank, topology.world_size),
+        )
+
+    def joined(self, world: Collective, *, splits_batch: bool) -> RankContext:
+        """Collective: this context with its groups. ``splits_batch`` says that a replica divides each batch."""
+        data_parallel, replica = world, self.replica
+        if self.data_replica[1] < world.size:
+            parts = world.gather_objects(self.data_replica[0])
+            places = [parts[:rank].count(part) for rank, part in enumerate(parts)]
+            replica, data_parallel = (subgroup(world, colours, self.options.timeout) for colours in (parts, places))
+        return replace(
+            self,
+            world=world,
+            data_parallel=data_parallel,
+            replica=replica,
+            control=Control(world),
+            repeats_rows=replica.rank > 0 and not splits_batch,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:  # connections do not travel
+        alone = self.alone(self.layout, self.device, self.options)
+        return vars(alone) | {"data_replica": self.data_replica, "warned": self.warned}
+
+    @property
+    def topology(self) -> Topology:
+        return self.layout.topology
+
+    @property
+    def rank(self) -> int:
+        return self.layout.topology.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.layout.topology.world_size
+
+    def gather_parts(self, value: T) -> list[T]:
+        """Collective: on every rank, one value for each part of the data, from the first rank that reads it."""
+        return self.replica.broadcast(self.data_parallel.gather_objects(value))
+
+    def warn_once(self, message: str, *, key: str | None = None) -> None:
+        if (key or message) not in self.warned:
+            self.warned.add(key or message)
+            rank_zero_warn(message, stacklevel=2)

@@ -1,0 +1,1 @@
+"""What a rank is doing, and why it ended: plain data that any layer may write."""

@@ -1,0 +1,76 @@
+"""Ranks that read the same rows, as those of a tensor-parallel model do, count them once."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader
+
+import rankwise
+
+ROWS = torch.arange(1.0, 10.0)
+
+
+class Pairs(rankwise.Strategy):
+    @property
+    def data_replica(self):
+        return self.rank // 2, self.world_size // 2
+
+
+class Counting(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen, self.tested = nn.Linear(1, 1), torchmetrics.SumMetric(), torchmetrics.SumMetric()
+
+    def training_step(self, batch):
+        self.seen.update(batch)
+        self.log("seen", self.seen, on_step=False, on_epoch=True)
+        self.log("rows", float(len(batch)), reduce_fx="sum", sync_dist=True, on_step=False, on_epoch=True)
+        return self.layer(batch[:, None]).mean()
+
+    def test_step(self, batch):
+        self.tested.update(batch)
+        self.log("tested", self.tested)
+        self.log("rows", float(len(batch)), reduce_fx="sum", sync_dist=True)
+        self.log("mean", batch.mean(), sync_dist=True)
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_a_trainer_counts_each_row_once(devices):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = rankwise.Trainer(
+        strategy=Pairs(), accelerator="cpu", devices=devices, launcher="spawn", max_epochs=1, **quiet
+    )
+
+    trainer.fit(Counting(), DataLoader(ROWS[:8], 2))
+    trained = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    (tested,) = trainer.test(Counting(), DataLoader(ROWS, 2), verbose=False)
+    predicted = trainer.predict(Counting(), DataLoader(ROWS, 2))
+
+    assert trained == {"seen": 36, "rows": 8}
+    assert tested == {"tested": 45, "rows": 9, "mean": 5}
+    assert torch.cat(predicted).tolist() == ROWS.tolist()
+
+
+def count_and_name_groups(strategy):
+    rows = sum(len(batch) for batch in strategy.shard(DataLoader(ROWS, 2), train=False) if not strategy.is_filler)
+    groups = [
+        group.gather_objects(strategy.rank) for group in (strategy.context.data_parallel, strategy.context.replica)
+    ]
+    return strategy.reduce(rows, "sum"), strategy.gather_objects(groups)
+
+
+def test_so_does_a_plain_loop():
+    strategy = rankwise.connect(strategy=Pairs(), accelerator="cpu", devices=4, launcher="spawn")
+
+    rows, groups = strategy.launch(count_and_name_groups)
+
+    assert rows == 9
+    assert groups == [[[0, 2], [0, 1]], [[1, 3], [0, 1]], [[0, 2], [2, 3]], [[1, 3], [2, 3]]]

@@ -7,7 +7,8 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu bench bench-gpu docs
+.PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu test-stand-in \
+	test-torch-releases bench bench-gpu docs
 
 install: $(INSTALLED)
 
@@ -39,6 +40,9 @@ test-slurm test-oldest test-wheel: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+test-stand-in: install
+	$(BIN)/python -m tests.stand_in -m pytest -m gpu --numprocesses $(WORKERS) tests/gpu $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

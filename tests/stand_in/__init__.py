@@ -1,6 +1,6 @@
 """Eight "cuda" devices and an "nccl" back end for a CPU build of torch. docs/gpus.md says what they can show.
 
-``python -m tests.stand_in ARGUMENTS`` is ``python ARGUMENTS`` with the stand-in, in that process and all that it starts.
+``python -m tests.stand_in ARGUMENTS`` is ``python ARGUMENTS`` with the stand-in, in that process and its children.
 The name stays "cuda", because torch, Lightning, DeepSpeed and rankwise branch on it.
 """
 

@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -132,7 +133,7 @@ def install():
         current_device=current_device,
         set_device=lambda device: exchange_device(index_of(device)),
         _exchange_device=exchange_device,
-        _maybe_exchange_device=lambda index: exchange_device(index),
+        _maybe_exchange_device=partial(exchange_device),
         get_device_properties=properties,
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,

@@ -23,9 +23,14 @@ _world: TorchCollective | None = None
 
 
 class TorchCollective(Collective):
-    """A torch process group for device tensors, and shared memory or a gloo group for CPU tensors."""
+    """A torch process group for device tensors, and shared memory or a gloo group for CPU tensors.
 
-    def __init__(self, device: torch.device, group: Any, cpu_group: Any = None) -> None:
+    Where ``cpu_group`` carries none, as a user's NCCL group does not, they travel by way of the device.
+    """
+
+    def __init__(
+        self, device: torch.device, group: dist.ProcessGroup | None, cpu_group: dist.ProcessGroup | None = None
+    ) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), device)
         self.group = group
         self.cpu_group = cpu_group or group
@@ -33,6 +38,7 @@ class TorchCollective(Collective):
         self.timeout: float | None = None
         self.subgroups: dict[tuple[int, ...], TorchCollective] = {}
         self._default_group = dist.group.WORLD
+        self._carries_cpu = self.rank < 0 or "cpu:" in dist.get_backend_config(self.cpu_group)
 
     @property
     def is_open(self) -> bool:
@@ -45,13 +51,16 @@ class TorchCollective(Collective):
         if self.shared is not None:
             self.shared.segment.timeout = seconds
 
-    def _group_for(self, tensor: Tensor) -> Any:
+    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup | None:
         if not self.is_open:
             raise RankwiseError(
                 "A collective was called after the process group had been destroyed. "
                 "Call torch.distributed.destroy_process_group() only once the ranks have nothing left to exchange."
             )
         return self.cpu_group if tensor.is_cpu else self.group
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        return tensor if self._carries_cpu or not tensor.is_cpu else tensor.to(self.device)
 
     def _shared_for(self, tensor: Tensor) -> SharedMemory | None:
         return self.shared if self.shared is not None and self.shared.carries(tensor) and self.is_open else None
@@ -63,23 +72,30 @@ class TorchCollective(Collective):
         if shared := self._shared_for(tensor):
             shared.all_reduce(tensor, op, tag=self.tag)
         else:
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group_for(tensor))
+            sent = self._sendable(tensor)
+            dist.all_reduce(sent, getattr(dist.ReduceOp, op.upper()), group=self._group_for(sent))
+            if sent is not tensor:
+                tensor.copy_(sent)
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         if shared := self._shared_for(tensor):
             return shared.all_gather(tensor, tag=self.tag)
+        sent = self._sendable(tensor)
         # gloo's worker threads cannot write to tensors made under inference_mode.
         with torch.inference_mode(False):
-            stacked = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=tensor.device)
+            stacked = torch.empty((self.size, *tensor.shape), dtype=tensor.dtype, device=sent.device)
             rows = list(stacked.unbind())
-        dist.all_gather(rows, tensor, group=self._group_for(tensor))
-        return stacked
+        dist.all_gather(rows, sent, group=self._group_for(sent))
+        return stacked if sent is tensor else stacked.cpu()
 
     def _broadcast(self, tensor: Tensor, src: int) -> None:
         if shared := self._shared_for(tensor):
             shared.broadcast(tensor, src, tag=self.tag)
         else:
-            dist.broadcast(tensor, group=self._group_for(tensor), group_src=src)
+            sent = self._sendable(tensor)
+            dist.broadcast(sent, group=self._group_for(sent), group_src=src)
+            if sent is not tensor:
+                tensor.copy_(sent)
 
 
 def join_world(

@@ -2,12 +2,18 @@
 
 python examples/language_model.py
 python examples/language_model.py --text book.txt --strategy fsdp --devices 4 --precision bf16-mixed
+python examples/language_model.py --pretrained distilbert/distilgpt2
+
+With --pretrained it fine-tunes that model instead, saves it for transformers, and lets it continue --prompt.
+To resume an interrupted run, give the same command again. The strategy and the devices may differ.
 """
 
 import argparse
+import hashlib
 import json
 import math
 import os
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -27,9 +33,9 @@ import rankwise
 VOCABULARY = 256  # a token is a byte of UTF-8
 CONTEXT = 64
 HEADS = 4
-GLOBAL_BATCH = 24
-VALIDATION_ROWS = 192
 VALIDATIONS = 5
+SMALL_MODEL = {"steps": 400, "batch_size": 24, "learning_rate": 4e-3, "width": 128, "layers": 2}
+PRETRAINED = {"steps": 30, "batch_size": 6, "learning_rate": 1e-4, "prompt": "The for statement is used to"}
 
 
 class Block(nn.Module):
@@ -66,19 +72,27 @@ class Transformer(nn.Module):
 
 
 class LanguageModel(lightning.LightningModule):
-    def __init__(self, width=128, layers=2, learning_rate=4e-3):
+    def __init__(self, width=128, layers=2, learning_rate=4e-3, pretrained=None):
         super().__init__()
         self.save_hyperparameters()
         self.network = None
 
     def configure_model(self):
         """Built here, the weights are sharded as they are made, so the model need not fit on one device."""
-        if self.network is None:
+        if self.network is None and self.hparams.pretrained:
+            from transformers import AutoModelForCausalLM
+
+            # from_pretrained gives the checkpoint's own dtype, in evaluation mode.
+            self.network = AutoModelForCausalLM.from_pretrained(self.hparams.pretrained, dtype=torch.float32).train()
+        elif self.network is None:
             self.network = Transformer(self.hparams.width, self.hparams.layers)
+
+    def forward(self, tokens):
+        return self.network(tokens, use_cache=False).logits if self.hparams.pretrained else self.network(tokens)
 
     def loss(self, batch):
         rows = batch[0].long()
-        return functional.cross_entropy(self.network(rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten())
+        return functional.cross_entropy(self(rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten())
 
     def training_step(self, batch):
         loss = self.loss(batch)
@@ -127,16 +141,53 @@ def read_text(path):
     return text.replace("\r\n", "\n").encode()
 
 
-def split(text):
-    """Rows of one context and the byte after it: a random tenth to validate on, and the rest to train on."""
+def load_tokenizer(name):
+    try:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except ImportError as error:
+        sys.exit(f"--pretrained needs transformers ({error}). Run: pip install transformers")
+    except (OSError, ValueError) as error:
+        sys.exit(f"--pretrained {name} cannot be loaded. Give a model's name on the Hub, or its folder.\n{error}")
+    heads = config.architectures or ["ForCausalLM"]
+    if not any(head.endswith(("ForCausalLM", "LMHeadModel")) for head in heads):
+        sys.exit(f"--pretrained {name} is a {heads[0]}, which does not continue text. Try distilbert/distilgpt2.")
+    return tokenizer
+
+
+def split(text, tokenizer=None, batch_size=SMALL_MODEL["batch_size"]):
+    """Rows of one context and the token after it: up to a random tenth to validate on, and the rest to train on."""
+    tokens = list(text) if tokenizer is None else tokenizer(text.decode(), verbose=False).input_ids
     length = CONTEXT + 1
-    needed = 2 * GLOBAL_BATCH * length
-    if len(text) < needed:
-        sys.exit(f"The text has {len(text)} bytes, too few to train and validate on. Give at least {needed}.")
-    rows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, length, length)
+    needed = max(10, 2 * batch_size) * length
+    if len(tokens) < needed:
+        sys.exit(f"The text has {len(tokens)} tokens, too few to train and validate on. Give at least {needed}.")
+    rows = torch.tensor(tokens, dtype=torch.int32).unfold(0, length, length)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    held_out = min(VALIDATION_ROWS, len(rows) // 10)
+    held_out = min(8 * batch_size, len(rows) // 10)
     return TensorDataset(rows[held_out:]), TensorDataset(rows[:held_out])
+
+
+def find_unfinished(logger, arguments, text):
+    """The folder for this run's resumable checkpoints, and the newest one there if the run was interrupted before."""
+    settings = [getattr(arguments, name) for name in ("pretrained", "precision", *SMALL_MODEL)]
+    name = f"unfinished-{hashlib.sha256(repr(settings).encode() + text).hexdigest()[:12]}"
+    newest = max(Path(logger.root_dir).glob(f"*/{name}/*.ckpt"), key=os.path.getmtime, default=None)
+    return newest.parent if newest else Path(logger.log_dir, name), newest
+
+
+def show_result(network, tokenizer, prompt, folder):
+    """After fit the model is whole again, on the CPU, and holds nothing of the engine's."""
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    print(f"for transformers: {folder}")
+    inputs = tokenizer(prompt, return_tensors="pt")
+    tokens = network.eval().generate(
+        **inputs, max_new_tokens=40, do_sample=False, no_repeat_ngram_size=3, pad_token_id=tokenizer.eos_token_id
+    )
+    print(f"sample: {tokenizer.decode(tokens[0], skip_special_tokens=True)}")
 
 
 def positive(text):
@@ -151,12 +202,31 @@ def parse_arguments(argv):
     parser.add_argument("--strategy", default="deepspeed_stage_3", help="see `rankwise list` (default: %(default)s)")
     parser.add_argument("--devices", help="a count, or GPU indices as in 0,2 (default: all GPUs, or else 2 CPU ranks)")
     parser.add_argument("--precision", default="32-true", help="such as bf16-mixed (default: %(default)s)")
-    parser.add_argument("--steps", type=positive, default=400, help="optimizer steps (default: %(default)s)")
-    parser.add_argument("--width", type=positive, default=128, help="a multiple of 4 (default: %(default)s)")
-    parser.add_argument("--layers", type=positive, default=2, help="transformer blocks (default: %(default)s)")
+    parser.add_argument("--pretrained", metavar="NAME", help="a causal language model on the Hub, or its folder")
+    for name, kind, meaning in (
+        ("steps", positive, "optimizer steps"),
+        ("batch_size", positive, "rows a step, over all devices"),
+        ("learning_rate", float, "AdamW's highest"),
+        ("width", positive, "a multiple of 4"),
+        ("layers", positive, "transformer blocks"),
+        ("prompt", str, "the text to continue"),
+    ):
+        defaults = [f"{SMALL_MODEL[name]}"] if name in SMALL_MODEL else []
+        defaults += [f"{PRETRAINED[name]!r} with --pretrained"] if name in PRETRAINED else []
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=kind, help=f"{meaning} (default: {', '.join(defaults)})"
+        )
     parser.add_argument("--output", type=Path, default=Path("runs"), metavar="DIR", help="(default: %(default)s)")
     arguments = parser.parse_args(argv)
-    if arguments.width % HEADS:
+    defaults = PRETRAINED if arguments.pretrained else SMALL_MODEL
+    for name in SMALL_MODEL | PRETRAINED:
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, defaults.get(name))
+        elif name not in defaults:
+            parser.error(f"--{name} has no meaning {'with' if arguments.pretrained else 'without'} --pretrained")
+    if arguments.prompt == "" or not 0 < arguments.learning_rate < math.inf:
+        parser.error("--prompt must hold some text, and --learning-rate must be above 0")
+    if arguments.width and arguments.width % HEADS:
         parser.error(f"--width {arguments.width} is not a multiple of the {HEADS} attention heads")
     return arguments
 
@@ -164,10 +234,20 @@ def parse_arguments(argv):
 def main(argv=None):
     arguments = parse_arguments(argv)
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
-    training, validation = split(read_text(arguments.text))
+    text = read_text(arguments.text)
+    tokenizer = load_tokenizer(arguments.pretrained) if arguments.pretrained else None
+    training, validation = split(text, tokenizer, arguments.batch_size)
     lightning.seed_everything(0, verbose=False)
     on_gpus = torch.cuda.is_available()
-    checkpoint = ModelCheckpoint(monitor="val_loss", filename="{step}-{val_loss:.3f}")
+    logger = CSVLogger(arguments.output, name="language_model")
+    unfinished, resume_from = find_unfinished(logger, arguments, text)
+    best = ModelCheckpoint(
+        unfinished.parent / "checkpoints",
+        "{step}-{val_loss:.3f}",
+        monitor="val_loss",
+        save_weights_only=tokenizer is not None,
+    )
+    latest = ModelCheckpoint(unfinished, "{step}")
     trainer = rankwise.Trainer(
         strategy=arguments.strategy,
         accelerator="auto" if on_gpus or "xla" in arguments.strategy or "tpu" in arguments.strategy else "cpu",
@@ -179,18 +259,24 @@ def main(argv=None):
         num_sanity_val_steps=-1,  # so that the report starts from the untrained model
         gradient_clip_val=1.0,
         log_every_n_steps=1,
-        logger=CSVLogger(arguments.output, name="language_model"),
-        callbacks=[checkpoint, ReportValidation(), TrainingBar(refresh_rate=1 if os.isatty(1) else 20)],
+        default_root_dir=unfinished,  # where a job saves when it gets SIGTERM
+        logger=logger,
+        callbacks=[best, latest, ReportValidation(), TrainingBar(refresh_rate=1 if os.isatty(1) else 20)],
         enable_model_summary=False,
     )
-    batch_size = max(1, GLOBAL_BATCH // trainer.world_size)
-    trainer.fit(
-        LanguageModel(arguments.width, arguments.layers),
-        DataLoader(training, batch_size, shuffle=True),
-        DataLoader(validation, batch_size),
-    )
+    batch_size = max(1, arguments.batch_size // trainer.world_size)
+    if batch_size * trainer.world_size != arguments.batch_size:
+        rankwise.rank_zero_info("A step takes %d rows, so that all ranks get as many.", batch_size * trainer.world_size)
+    if resume_from:
+        rankwise.rank_zero_info("Resuming from %s. Delete its folder to start afresh.", resume_from)
+    model = LanguageModel(arguments.width, arguments.layers, arguments.learning_rate, arguments.pretrained)
+    loaders = DataLoader(training, batch_size, shuffle=True), DataLoader(validation, 4 * batch_size)
+    trainer.fit(model, *loaders, ckpt_path=resume_from)
     if trainer.is_global_zero:
-        print(f"checkpoint: {checkpoint.best_model_path}")
+        print(f"checkpoint: {best.best_model_path}")
+        if tokenizer is not None:
+            show_result(model.network, tokenizer, arguments.prompt, unfinished.parent / "model")
+        shutil.rmtree(unfinished)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,16 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **variables}
+
+
 def run(*command, env=None, timeout=120, check=True, cwd=None):
     """Run a command in its own session and return it finished, with stderr merged into stdout."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     process = subprocess.Popen(
         [str(part) for part in command],
-        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        env=environment(**env or {}),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.processes import ROOT, run
-
-SCRIPT = ROOT / "examples" / "language_model.py"
+from tests.examples.demo_runs import SCRIPT, fine_tune_under_three_engines, validation_losses
+from tests.processes import run
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +20,10 @@ def demo():
     return module
 
 
-def validation_losses(output):
-    return [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", output)]
-
-
 def test_trains_under_zero_3_and_writes_an_ordinary_checkpoint(demo):
     output = run(sys.executable, SCRIPT, "--steps", 15, "--width", 32, "--layers", 1, timeout=240).stdout
 
-    losses = validation_losses(output)
+    losses = list(validation_losses(output).values())
     assert "deepspeed_stage_3" in output
     assert "100%|" in output
     assert len(losses) == 6
@@ -63,3 +58,28 @@ def test_unusable_text_is_explained(demo, content, message):
 
     with pytest.raises(SystemExit, match=message):
         demo.main(["--text", "text.txt"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--pretrained", "./no such folder"], "cannot be loaded"),
+        (["--pretrained", "encoder"], "is a BertForMaskedLM, which does not continue text"),
+        (["--pretrained", "encoder", "--width", "8"], "--width has no meaning with --pretrained"),
+        (["--prompt", "Once"], "--prompt has no meaning without --pretrained"),
+    ],
+)
+def test_an_unusable_model_or_flag_is_explained(demo, flags, message, capsys):
+    from transformers import BertConfig
+
+    BertConfig(architectures=["BertForMaskedLM"]).save_pretrained("encoder")
+
+    with pytest.raises(SystemExit) as stopped:
+        demo.main(flags)
+
+    assert message in f"{stopped.value}{capsys.readouterr().err}"
+
+
+@pytest.mark.timeout(900)
+def test_a_pretrained_model_learns_resumes_under_other_engines_and_writes_text():
+    fine_tune_under_three_engines()

@@ -101,10 +101,11 @@ class PartitionedState(TrainingState):
     """Assembles whole state from the per-parameter methods, which an engine that partitions it overrides."""
 
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
+        entries = self.entries()
         parameters = {id(parameter) for parameter in self.module.parameters()}
         gathered: dict[int, Tensor | None] = {}
         weights = {}
-        for name, value in self.entries().items():
+        for name, value in entries.items():
             if id(value) in parameters and id(value) not in gathered:
                 whole = self.read_weight(value)
                 gathered[id(value)] = copy_to_cpu(whole) if keep else None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from rankwise.checkpoints import plain
 from rankwise.checkpoints.index import is_own_checkpoint
@@ -19,13 +21,17 @@ from rankwise.collectives.control import Flag
 from rankwise.collectives.rank_order import note_joined
 from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.context import RankContext
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.health.preemption import preemptible
 from rankwise.rank_zero import rank_zero_info
-from rankwise.strategies.engine import Engine
+from rankwise.strategies.batch_norm import synchronised_batch_norm
+from rankwise.strategies.engine import Engine, MakeOptimizers
+from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.handle import ModelHandle
 from rankwise.strategies.joining import as_rank
 from rankwise.strategies.needs import Workload
+from rankwise.strategies.stepper import Stepper
 
 T = TypeVar("T")
 
@@ -70,6 +76,68 @@ class Strategy(Engine):
         self.context = replace(RankContext.alone(layout, device, self.plan.options), warned=self.context.warned)
         self.context = replace(self.context, data_replica=self.data_replica)  # which may depend on the topology
         self.feed.rebind(self.context)
+
+    def attach(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> None:
+        """Take over a model that was built under ``building()``."""
+        self.detach()
+        self.check_workload(workload)
+        self.module, self.workload, self.schedulers = module, workload, []
+        self.stepper = Stepper(self)
+        if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
+            self._on_detach.enter_context(synchronised_batch_norm(module, self.collective))
+        with operation("model set-up"):
+            self.prepare(module, lambda: self._checked(make_optimizers()))
+        self.attached = True
+        if self.world_size > 1 and workload.user_calls_backward:
+            for each in chain(*map(parameters_of, self.optimizers)):
+                if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
+                    self._on_detach.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
+
+    def detach(self, *, failed: bool = False) -> None:
+        """Give the model back to the user."""
+        with self._on_detach:
+            if self.attached:
+                try:
+                    self.saves.finish(failed=failed)
+                finally:
+                    self.attached = False
+                    with operation("model release"):
+                        self.release(failed=failed)
+                    self.wrapper, self.gradients = self.module, Gradients()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.detach(failed=True)
+            raise
+        self.detach()
+
+    def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        if len(optimizers) > 1 and not self.needs.several_optimizers:
+            raise ConfigurationError(
+                f"strategy={self.plan.strategy!r} drives one optimizer, and {len(optimizers)} were given. "
+                "Use one with several parameter groups, or strategy='ddp'."
+            )
+        if self.precision.scale_loss and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise ConfigurationError(
+                f"precision={self.plan.precision!r} scales the loss, which LBFGS cannot undo between its evaluations. "
+                "Use precision='bf16-mixed' or '32-true'."
+            )
+        return optimizers
+
+    def backpropagate(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
+        self.stepper.backward(loss, differentiate)
+
+    def finish_gradients(self, optimizer: Optimizer) -> None:
+        self.stepper.finish(optimizer)
+
+    def clip(self, optimizer: Optimizer, **limits: float) -> None:
+        self.stepper.clip(optimizer, **limits)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stepper.update(*args, **kwargs)
 
     def barrier(self) -> None:
         self.collective.barrier()
@@ -162,7 +230,7 @@ class Strategy(Engine):
                 "strategy.backward() was called with no model in training. "
                 "Call strategy.setup(make_model, make_optimizer) first, inside the launch."
             )
-        self.backpropagate(loss, lambda scaled: scaled.backward(**kwargs))
+        self.stepper.backward(loss, lambda scaled: scaled.backward(**kwargs))
 
     def step(
         self,
@@ -182,7 +250,8 @@ class Strategy(Engine):
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if limit is not None and not limit > 0:
                 raise ConfigurationError(f"{name}={limit!r} is not above 0. Pass None to turn clipping off.")
-        loss = self.update(optimizer, closure, lambda: self.clip(optimizer, norm=clip_norm, value=clip_value))
+        clip = partial(self.stepper.clip, optimizer, norm=clip_norm, value=clip_value)
+        loss = self.stepper.update(optimizer, closure, clip)
         optimizer.zero_grad()
         for scheduler in self.schedulers:
             scheduler.step()

@@ -15,8 +15,10 @@ from rankwise.collectives.shared_memory_hook import BucketAverager
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
-from rankwise.strategies.engine import MakeOptimizers, parameters_of
+from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.needs import Needs
+from rankwise.strategies.refusals import unused_parameters_error
 
 _SET_BY_THE_PLAN = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
 _WRAPPER_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _SET_BY_THE_PLAN
@@ -57,9 +59,7 @@ class DDP(Strategy):
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         self.precision.convert_module(module)
         module.to(self.device)
-        self.optimizers = (
-            make_optimizers()
-        )  # first: their number decides on unused parameters, and they may freeze some
+        self.optimizers = make_optimizers()  # first: their number decides on unused parameters; they may freeze some
         self.wrapper = self.wrap(module)
         self.state = TrainingState(module, self.optimizers)
 
@@ -106,7 +106,7 @@ class DDP(Strategy):
         reducer._rebuild_buckets()
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters and not wrapper.static_graph else [])
-        differentiate(loss if self.scaler is None else self.scaler.scale(loss))
+        differentiate(self.scale_loss(loss))
         if wrapper.static_graph and not self._graph_is_recorded:
             reducer._delay_all_reduce()
             self._graph_is_recorded = True
@@ -120,18 +120,11 @@ class DDP(Strategy):
         replicas.average_gradients(self.collective, self._outside_reducer)
 
     def _unused_parameters_error(self, loss: Tensor) -> ConfigurationError:
-        accounted = _leaves_of(loss) | {id(parameter) for parameter in self._outside_reducer}
-        names = [
-            name
-            for name, parameter in self.module.named_parameters()
-            if id(parameter) not in accounted or (parameter.requires_grad and parameter.grad is None)
-        ]
-        shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        return ConfigurationError(
-            f"On rank {self.rank}, these parameters got no gradient from the loss: {shown}. DDP waits for all of them. "
-            "If that is intended, use strategy='ddp_find_unused_parameters_true' or DDP(find_unused_parameters=True). "
-            "If they are never used, remove them or set requires_grad=False before training starts."
-        )
+        accounted = _leaves_of(loss) | set(self._outside_reducer)
+        unused = {p for p in self.module.parameters() if p not in accounted or (p.requires_grad and p.grad is None)}
+        fix = "use strategy='ddp_find_unused_parameters_true' or DDP(find_unused_parameters=True)"
+        advice = f"DDP waits for all of them. If that is intended, {fix}."
+        return unused_parameters_error(self.module, unused, self.rank, advice)
 
     def sync_buffers(self) -> None:
         wrapper = self.wrapper
@@ -151,8 +144,8 @@ class DDP(Strategy):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
 
 
-def _leaves_of(loss: Tensor) -> set[int]:
-    """The ids of the tensors that ``loss`` sends gradients to."""
+def _leaves_of(loss: Tensor) -> set[Tensor]:
+    """The tensors that ``loss`` sends gradients to."""
     leaves, seen, pending = set(), set(), [loss.grad_fn]
     while pending:
         node = pending.pop()
@@ -160,6 +153,6 @@ def _leaves_of(loss: Tensor) -> set[int]:
             continue
         seen.add(node)
         if hasattr(node, "variable"):
-            leaves.add(id(node.variable))
+            leaves.add(node.variable)
         pending.extend(following for following, _ in node.next_functions)
     return leaves

@@ -1,4 +1,4 @@
-"""A strategy as an engine: the methods that an author overrides, and the fixed order in which both loops call them."""
+"""A strategy as an engine: where its rank is, and the methods that an author overrides."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.checkpoints.saves import Saves
 from rankwise.checkpoints.state import TrainingState
@@ -21,16 +21,17 @@ from rankwise.containers import to_device
 from rankwise.context import RankContext
 from rankwise.data import Feed
 from rankwise.data.fillers import metrics_untouched
-from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.launchers import LAUNCHERS, Launcher
 from rankwise.options import Options
 from rankwise.plan import Plan
 from rankwise.precision import Precision
-from rankwise.strategies import fusion, replicas
-from rankwise.strategies.batch_norm import synchronised_batch_norm
+from rankwise.strategies import replicas
+from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.needs import Needs, Workload
 from rankwise.strategies.redirect import call_through
+
+__all__ = ["Engine", "MakeOptimizers", "parameters_of"]
 
 MakeOptimizers = Callable[[], list[Optimizer]]
 E = TypeVar("E", bound="Engine")
@@ -49,6 +50,8 @@ class Engine:
     wrapper: nn.Module
     """What forward passes go through."""
     state: TrainingState
+    gradients = Gradients()
+    """An engine that partitions them sets its own in ``prepare``."""
 
     def __init__(self, **options: Any) -> None:
         Options.parse(options, {})
@@ -93,8 +96,6 @@ class Engine:
         """Has ``state_dict`` and ``load_state_dict`` in ``GradScaler``'s layout, or is None."""
         self.syncing = True
         """False inside ``accumulate()``."""
-        self._synced = False
-        self._finished: list[Optimizer] = []
         self._on_detach = ExitStack()
 
     # Where this rank is.
@@ -173,6 +174,10 @@ class Engine:
         """The context in which the model is constructed."""
         return nullcontext()
 
+    def device_as_default(self, *, building: bool) -> AbstractContextManager[object]:
+        """Put new tensors on this rank's device, unless the model may not fit there. ``building()`` may follow."""
+        return nullcontext() if self.needs.forward_communicates else self.device
+
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         """Set ``wrapper``, ``optimizers`` and ``state``, in the order that the engine needs."""
         self.precision.convert_module(module)
@@ -202,9 +207,12 @@ class Engine:
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         """Call ``differentiate(loss)``. If ``self.syncing``, leave the accumulated gradients averaged over ranks."""
-        differentiate(loss if self.scaler is None else self.scaler.scale(loss))
+        differentiate(self.scale_loss(loss))
         if self.syncing:
             self.reduce_gradients(list(self.module.parameters()))
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Average gradients over the ranks. Also called before a step whose last backward was not synchronised."""
@@ -212,14 +220,11 @@ class Engine:
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         if self.scaler is not None:
-            self.scaler.unscale(optimizer)
+            self.gradients.unscale(optimizer, self.scaler)
 
     def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
         """Clip the synchronised, unscaled gradients. Exactly one of ``norm`` and ``value`` is given."""
-        if norm is not None:
-            nn.utils.clip_grad_norm_(parameters_of(optimizer), norm)
-        elif value is not None:
-            nn.utils.clip_grad_value_(parameters_of(optimizer), value)
+        self.gradients.clip(parameters_of(optimizer), norm=norm, value=value)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         """Call ``closure``, which leaves the gradients ready, and update the weights. Returns the closure's loss."""
@@ -239,73 +244,12 @@ class Engine:
         With ``failed``, other ranks may be gone: do not communicate.
         """
 
-    # The fixed order.
-
-    def attach(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> None:
-        """Take over a model that was built under ``building()``."""
-        self.detach()
-        self.check_workload(workload)
-        self.module, self.workload, self.schedulers = module, workload, []
-        self._synced, self._finished = False, []
-        if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
-            self._on_detach.enter_context(synchronised_batch_norm(module, self.collective))
-        with operation("model set-up"):
-            self.prepare(module, lambda: self._checked(make_optimizers()))
-        self.attached = True
-        if self.world_size > 1 and workload.user_calls_backward:
-            self._watch_for_direct_backward()
-
-    def _watch_for_direct_backward(self) -> None:
-        """What a ``loss.backward()`` adds after our last backward has yet to be averaged."""
-
-        def note_gradient(_: Tensor) -> None:
-            self._synced = False
-
-        for optimizer in self.optimizers:
-            for parameter in parameters_of(optimizer):
-                if parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter):
-                    self._on_detach.enter_context(parameter.register_post_accumulate_grad_hook(note_gradient))
-
-    def detach(self, *, failed: bool = False) -> None:
-        """Give the model back to the user."""
-        with self._on_detach:
-            if self.attached:
-                try:
-                    self.saves.finish(failed=failed)
-                finally:
-                    self.attached = False
-                    with operation("model release"):
-                        self.release(failed=failed)
-                    self.wrapper = self.module
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.detach(failed=True)
-            raise
-        self.detach()
-
     def check_workload(self, workload: Workload) -> None:
         if workload.training and workload.manual and not self.needs.manual_optimization:
             raise ConfigurationError(
                 f"strategy={self.plan.strategy!r} cannot run a module with automatic_optimization=False. "
                 "Use automatic optimization, or strategy='ddp'."
             )
-
-    def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
-        if len(optimizers) > 1 and not self.needs.several_optimizers:
-            raise ConfigurationError(
-                f"strategy={self.plan.strategy!r} drives one optimizer, and {len(optimizers)} were given. "
-                "Use one with several parameter groups, or strategy='ddp'."
-            )
-        if self.precision.scale_loss and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
-            raise ConfigurationError(
-                f"precision={self.plan.precision!r} scales the loss, which LBFGS cannot undo between its evaluations. "
-                "Use precision='bf16-mixed' or '32-true'."
-            )
-        return optimizers
 
     def place(self, batch: Any) -> Any:
         """A loader's batch as the model needs it: this rank's share, in the right dtype, on the device."""
@@ -323,59 +267,3 @@ class Engine:
             yield
         finally:
             self.syncing = previous
-
-    def backpropagate(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        self._finished = []
-        with operation("gradient reduction"):
-            self.run_backward(loss, differentiate)
-        self._synced = self.syncing
-
-    def finish_gradients(self, optimizer: Optimizer) -> None:
-        """Synchronise and unscale, once a step, so that what follows sees the gradients of one process."""
-        if any(optimizer is finished for finished in self._finished):
-            return
-        if not self._synced:
-            with operation("gradient reduction"):
-                self.reduce_gradients(parameters_of(optimizer))
-        self.unscale_gradients(optimizer)
-        self._finished.append(optimizer)
-
-    def clip(self, optimizer: Optimizer, *, norm: float | None = None, value: float | None = None) -> None:
-        self.finish_gradients(optimizer)
-        with operation("gradient clipping"):
-            if value is not None:
-                self.clip_gradients(optimizer, norm=None, value=value)
-            if norm is not None:
-                self.clip_gradients(optimizer, norm=norm, value=None)
-
-    def update(
-        self, optimizer: Optimizer, closure: Callable[[], Any] | None, before_step: Callable[[], None], **kwargs: Any
-    ) -> Any:
-        """One optimizer step: closure, sync, unscale, ``before_step`` (hooks and clipping), step."""
-        fused: list[dict[str, Any]] = []
-
-        def prepare_gradients() -> Any:
-            loss = None if closure is None else closure()
-            self.finish_gradients(optimizer)
-            before_step()
-            if self.plan.fused_optimizer:
-                fused.extend(fusion.fuse(optimizer))
-            # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
-            if isinstance(optimizer, LBFGS) and loss is not None:
-                return self.collective.reduce(loss * self.feed.batch_share)
-            return loss
-
-        with operation("optimizer step"):
-            try:
-                loss = self.optimizer_step(optimizer, prepare_gradients, **kwargs)
-            finally:
-                fusion.unfuse(fused)
-            self.sync_buffers()
-        self._finished = [finished for finished in self._finished if finished is not optimizer]
-        if len(self.optimizers) == 1:
-            self._synced = False  # so that a loss.backward() which goes round us is still averaged
-        return loss
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

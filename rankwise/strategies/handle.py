@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-if TYPE_CHECKING:
-    from rankwise.strategies.engine import Engine
+from rankwise.strategies.engine import Engine
 
 
 class ModelHandle(nn.Module):

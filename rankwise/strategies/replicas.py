@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective
+from rankwise.strategies.gradients import highest_on_any_rank
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -28,9 +29,8 @@ def average_gradients(collective: Collective, parameters: Sequence[Tensor]) -> N
     if collective.size == 1 or not trainable:
         return
     layouts = [0 if p.grad is None else 2 if p.grad.is_sparse else 1 for p in trainable]
-    found = torch.tensor(layouts, dtype=torch.int32, device="cpu")
-    collective.reduce_(found, "max")
-    used = [(parameter, layout == 2) for parameter, layout in zip(trainable, found.tolist(), strict=True) if layout]
+    found = highest_on_any_rank(collective, layouts)
+    used = [(parameter, layout == 2) for parameter, layout in zip(trainable, found, strict=True) if layout]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
     _in_buckets(collective.reduce_, gradients)
     for (parameter, sparse), gradient in zip(used, gradients, strict=True):

@@ -56,4 +56,4 @@ def test_gives_the_result_of_one_process(name, devices):
 
 @pytest.mark.parametrize("name", ["single_device", "ddp", "deepspeed_stage_3", "fsdp"])
 def test_gives_the_result_of_one_process_on_one_device(name):
-    assert not check_strategy(name, devices=1, accelerator="cpu", timeout=120).failures
+    check_strategy(name, devices=1, accelerator="cpu", timeout=120)  # raises for a failed check

@@ -44,7 +44,7 @@ def sgd(model):
     ids=str,
 )
 def test_ddps_own_options_stay_exact(options):
-    assert not check_strategy(DDP(**options), accelerator="cpu", only=["same weights", "accumulation"]).failures
+    check_strategy(DDP(**options), accelerator="cpu", only=["same weights", "accumulation"])  # raises if inexact
 
 
 def partly_direct_backward(strategy):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -11,9 +11,11 @@ from torch import Tensor
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.partitions import Partitions
+from rankwise.strategies.gradients import Gradients, Pieces, highest_on_any_rank
+from rankwise.strategies.parameter_classes import gradient_property, restore_classes
 
 
-class Gradients:
+class ZeroGradients(Gradients):
     """Adds to DeepSpeed's partitioned gradients what plain torch has.
 
     A parameter that got no gradient has none, where DeepSpeed has zeros. ``parameter.grad`` can be read and changed
@@ -22,12 +24,12 @@ class Gradients:
     """
 
     def __init__(self, partitions: Partitions, names: dict[Tensor, str], collective: Collective, stage: int) -> None:
+        super().__init__(collective)
         self._partitions, self._names, self._collective, self._stage = partitions, names, collective, stage
         self._engine, self._zero = partitions.engine, partitions.zero
         self._index = {parameter: index for index, parameter in enumerate(partitions.parts)}
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._index]
-        readable = {kind: self._readable(kind) for kind in {type(parameter) for parameter in self._index}}
-        self._classes = [(parameter, type(parameter), readable[type(parameter)]) for parameter in self._index]
+        self._gather_on_read = gradient_property(self.read, self.write)
         self._arrivals: list[Tensor] | None = None
         self.clear()
 
@@ -39,7 +41,7 @@ class Gradients:
         self._carried: dict[Tensor, Tensor] = {}
         """This rank's parts of what was finished before a further backward pass."""
         self._whole: dict[Tensor, Tensor | None] = {}
-        self._edits: list[Callable[[list[Tensor]], Any]] = []
+        self._edits: list[tuple[set[Tensor], Callable[[list[Tensor]], object]]] = []
 
     def close(self) -> None:
         self.expose(False)
@@ -87,9 +89,8 @@ class Gradients:
         order = [0] * len(self._index)
         for position, parameter in enumerate(arrivals, 1):
             order[self._index[parameter]] = position
-        bounds = torch.tensor([order, [-position for position in order]], dtype=torch.int32, device="cpu")
-        self._collective.reduce_(bounds, "max")
-        latest, earliest = bounds.tolist()
+        bounds = highest_on_any_rank(self._collective, [*order, *(-position for position in order)])
+        latest, earliest = bounds[: len(order)], bounds[len(order) :]
         differing = [(p, not low) for p, high, low in zip(self._index, latest, earliest, strict=True) if high != -low]
         if differing:
             names = [self._names[p] for p, missed in differing if missed] or [self._names[p] for p, _ in differing]
@@ -104,9 +105,8 @@ class Gradients:
             return
         self.expose(False)
         if self._stage == 1:
-            used = torch.tensor([p in self._used for p in self._index], dtype=torch.int32, device="cpu")
-            self._collective.reduce_(used, "max")
-            self._used = {parameter for parameter, flag in zip(self._index, used.tolist(), strict=True) if flag}
+            used = highest_on_any_rank(self._collective, (each in self._used for each in self._index))
+            self._used = set(compress(self._index, used))
             self.pending = self.pending or bool(self._used)
             for parameter in self._used:
                 if parameter.grad is None:
@@ -118,7 +118,7 @@ class Gradients:
 
     def _reopen(self, loss: Tensor) -> Tensor:
         """DeepSpeed cannot add to finished gradients in every mode, so keep those aside and let it start afresh."""
-        parameters = self._having()
+        parameters = list(filter(self.has, self._index))
         carried = dict(zip(parameters, self._own_parts(parameters, copy=True), strict=True))
         self._partitions.discard()
         self.clear()
@@ -131,12 +131,8 @@ class Gradients:
     # Reading and changing.
 
     def expose(self, exposed: bool) -> None:
-        for parameter, own_class, readable_class in self._classes:
-            parameter.__class__ = readable_class if exposed else own_class
-
-    def _readable(self, kind: type) -> type:
-        grad = property(self.read, self.write)
-        return type(kind.__name__, (kind,), {"grad": grad, "__slots__": ()})
+        restore_classes(self._index)
+        self._gather_on_read.apply(self._index if exposed else ())
 
     def read(self, parameter: Tensor) -> Tensor | None:
         """The whole gradient, averaged and unscaled. Changes to it count. The first read of each is collective."""
@@ -153,31 +149,20 @@ class Gradients:
             self.finish()
             self._whole[parameter] = whole
 
-    def clip_by_value(self, limit: float) -> None:
-        self._edit(lambda parts: [part.clamp_(-limit, limit) for part in parts])
+    def pieces(self, parameters: Sequence[Tensor]) -> list[Pieces]:
+        self.finish()
+        parts = self._own_parts([each for each in parameters if self.has(each)]) if self.pending else []
+        return [Pieces([part for part in parts if part.numel()])]
 
-    def clip_by_norm(self, limit: float) -> None:
-        if not self.pending:
-            return
-        parts = [part for part in self._own_parts(self._having()) if part.numel()]
-        squares = torch.zeros(1, dtype=torch.float32, device=self._collective.device)
-        if parts:
-            norms = torch._foreach_norm(parts, 2, dtype=torch.float32)
-            squares += torch.stack([norm.to(squares.device) for norm in norms]).square().sum()
-        self._collective.reduce_(squares, "sum")
-        factor = (limit / (squares[0].sqrt() + 1e-6)).clamp(max=1.0)
-        self._edit(lambda parts: torch._foreach_mul_(parts, factor.to(parts[0].device)))
-
-    def _edit(self, edit: Callable[[list[Tensor]], Any]) -> None:
-        self._edits.append(edit)
-        if whole := [gradient for gradient in self._whole.values() if gradient is not None]:
-            edit(whole)
+    def edit(self, parameters: Sequence[Tensor], change: Callable[[list[Tensor]], object]) -> None:
+        self.finish()
+        if self.pending:
+            self._edits.append((set(parameters), change))
+        if wholes := [whole for each in parameters if (whole := self._whole.get(each)) is not None]:
+            change(wholes)
 
     def has(self, parameter: Tensor) -> bool:
         return self._whole[parameter] is not None if parameter in self._whole else parameter in self._used
-
-    def _having(self) -> list[Tensor]:
-        return [parameter for parameter in self._index if self.has(parameter)]
 
     def _own_parts(self, parameters: list[Tensor], *, copy: bool = False) -> list[Tensor]:
         parts, scale = self._partitions.gradients(parameters), self._zero.loss_scale
@@ -188,13 +173,12 @@ class Gradients:
 
     def complete(self, parameters: list[Tensor], parts: list[Tensor]) -> None:
         """Turn DeepSpeed's unscaled ``parts`` into the step's gradients, in place."""
-        if self._carried:
-            for parameter, part in zip(parameters, parts, strict=True):
-                if parameter in self._carried:
-                    part.add_(self._carried[parameter])
-        for edit in self._edits if parts else ():
-            edit(parts)
-        if self._whole:
-            for parameter, part in zip(parameters, parts, strict=True):
-                if (whole := self._whole.get(parameter)) is not None:
-                    part.copy_(self._partitions.parts[parameter].of_whole(whole))
+        for parameter, part in zip(parameters, parts, strict=True):
+            if parameter in self._carried:
+                part.add_(self._carried[parameter])
+        for edited, change in self._edits:
+            if chosen := [part for parameter, part in zip(parameters, parts, strict=True) if parameter in edited]:
+                change(chosen)
+        for parameter, part in zip(parameters, parts, strict=True):
+            if (whole := self._whole.get(parameter)) is not None:
+                part.copy_(self._partitions.parts[parameter].of_whole(whole))

@@ -13,18 +13,19 @@ from rankwise.checkpoints.state import TrainingState, place_moments
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
-from rankwise.strategies.deepspeed import absent, mixed, traces
+from rankwise.strategies.deepspeed import empty_guard, mixed, traces
 from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
 from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.filling import engine_config
-from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
 from rankwise.strategies.deepspeed.settings import Settings
 from rankwise.strategies.deepspeed.state import ZeroState
 from rankwise.strategies.deepspeed.stepping import StandIn
 from rankwise.strategies.deepspeed.weights import Weights
-from rankwise.strategies.engine import parameters_of
+from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.mapped_weights import weights_on_cpu
+from rankwise.strategies.parameter_classes import restore_classes
 from rankwise.strategies.redirect import call_as_forward
 
 
@@ -72,12 +73,12 @@ class ZeroRun:
         partitions = self.gradients = None
         if self.stand_in is not None:
             partitions = (ParameterPartitions if self._stage == 3 else FlatPartitions)(self.engine, collective)
-            self.gradients = Gradients(partitions, names, collective, self._stage)
+            self.gradients = ZeroGradients(partitions, names, collective, self._stage)
             self.stand_in.follow(partitions, self.gradients)
         self._weights.follow(self.engine, partitions)
         self.state = ZeroState(module, self._weights, self.stand_in, self.gradients)
         if self._stage == 3:
-            absent.watch(module)
+            empty_guard.install(module)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed's work around a forward pass is in hooks on the module. The engine's own would end autocast."""
@@ -124,7 +125,7 @@ class ZeroRun:
         module, stand_in = self._module, self.stand_in
         if self.gradients is not None:
             self.gradients.close()
-        absent.unwatch(module)
+        restore_classes(module.parameters())
         values = {}
         # Before destroy(), after which DeepSpeed's copies can no longer be read.
         if communicate and self._stage == 3:  # such a model does not fit on the device

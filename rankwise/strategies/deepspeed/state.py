@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState
 from rankwise.strategies.deepspeed.building import is_sharded, whole_shape
-from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.stepping import StandIn
 from rankwise.strategies.deepspeed.weights import Weights
 
@@ -20,7 +20,7 @@ class ZeroState(PartitionedState):
     """Whichever of ``weights``, ``stand_in`` and ``gradients`` is None is not partitioned."""
 
     def __init__(
-        self, module: nn.Module, weights: Weights | None, stand_in: StandIn | None, gradients: Gradients | None
+        self, module: nn.Module, weights: Weights | None, stand_in: StandIn | None, gradients: ZeroGradients | None
     ) -> None:
         super().__init__(module, [] if stand_in is None else [stand_in.optimizer])
         self._weights, self._stand_in, self._gradients = weights, stand_in, gradients

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from rankwise.checkpoints.state import Moments, place_moments
 from rankwise.collectives import Collective
 from rankwise.errors import CheckpointError, ConfigurationError
-from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
 
 # The entries of torch's optimizers that are one number, even for a parameter that is one number too.
@@ -37,9 +37,9 @@ class StandIn(Optimizer):
         self._moments: dict[Tensor, Moments] = {parameter: {} for parameter in parameters}
         self._stepping = False
 
-    def follow(self, partitions: Partitions, gradients: Gradients) -> None:
+    def follow(self, partitions: Partitions, gradients: ZeroGradients) -> None:
         self._partitions: Partitions | None = partitions
-        self._gradients: Gradients | None = gradients
+        self._gradients: ZeroGradients | None = gradients
         self._parts, self._device = partitions.parts, partitions.blocks[0].device
         self._guard = self.optimizer.register_step_pre_hook(self._refuse_direct_step)
         self.take_over_moments()

@@ -22,7 +22,7 @@ from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.deepspeed import checks, filling, library, mixed, optimizers
 from rankwise.strategies.deepspeed.building import as_if_whole, make_sharder
-from rankwise.strategies.deepspeed.gradients import Gradients
+from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.run import ZeroRun
 from rankwise.strategies.deepspeed.settings import (
     ARGUMENTS,
@@ -32,6 +32,7 @@ from rankwise.strategies.deepspeed.settings import (
     gather_settings,
 )
 from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.gradients import Gradients, used_on_any_rank
 from rankwise.strategies.needs import Needs, Package, Workload
 
 
@@ -198,6 +199,7 @@ class DeepSpeed(Strategy):
                     collective=self.collective,
                 )
             self.wrapper, self.state, self.config = run.engine, run.state, run.config
+            self.gradients = run.gradients or Gradients()
             if self.scaler is not None and optimizer is not None:
                 self.scaler.follow(run.engine.optimizer.loss_scaler)
             return
@@ -227,10 +229,6 @@ class DeepSpeed(Strategy):
 
     # The step.
 
-    @property
-    def _gradients(self) -> Gradients | None:
-        return None if self._run is None else self._run.gradients
-
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run is None:
             return super().forward(function, *args, **kwargs)
@@ -239,7 +237,7 @@ class DeepSpeed(Strategy):
         return self._run.forward(function, *args, **kwargs)
 
     def _take_in_new_parameters(self) -> None:
-        if self._gradients is not None and self._gradients.pending:
+        if isinstance(self.gradients, ZeroGradients) and self.gradients.pending:
             raise ConfigurationError(
                 "Parameters were unfrozen between the backward passes of one step. DeepSpeed has to shard the model "
                 "again for them, so unfreeze them right after an optimizer step."
@@ -248,39 +246,32 @@ class DeepSpeed(Strategy):
         self._start(self.module)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        if (gradients := self._gradients) is None:
-            super().run_backward(loss, differentiate)
+        if isinstance(self.gradients, ZeroGradients):
+            self.gradients.backward(loss, differentiate, last=self.syncing)
         else:
-            gradients.backward(loss, differentiate, last=self.syncing)
+            super().run_backward(loss, differentiate)
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         if self._reducer is None:
             return
-        own = list(self.module.parameters())
-        used = torch.tensor([parameter.grad is not None for parameter in own], dtype=torch.int32, device="cpu")
-        self.collective.reduce_(used, "max")
+        own: list[Tensor] = list(self.module.parameters())
+        used = used_on_any_rank(self.collective, own)
         self._reducer.allreduce_gradients()
-        for parameter, flag in zip(own, used.tolist(), strict=True):
-            if not flag:
-                parameter.grad = None  # DeepSpeed filled in zeros
+        for parameter in set(own).difference(used):
+            parameter.grad = None  # DeepSpeed filled in zeros
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if (gradients := self._gradients) is None:
-            super().unscale_gradients(optimizer)
+        if isinstance(self.gradients, ZeroGradients):
+            self.gradients.finish()  # DeepSpeed unscales them in its step
         else:
-            gradients.finish()
+            super().unscale_gradients(optimizer)
         self._clipped_by_norm = False
 
     def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
         if norm is not None:
             self._settings.agree("gradient_clipping", norm, f"the loop clips at {norm}")
             self._clipped_by_norm = True
-        if (gradients := self._gradients) is None:
-            super().clip_gradients(optimizer, norm=norm, value=value)
-        elif norm is not None:
-            gradients.clip_by_norm(norm)
-        elif value is not None:
-            gradients.clip_by_value(value)
+        super().clip_gradients(optimizer, norm=norm, value=value)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         def clipped() -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 import torch
@@ -12,15 +11,15 @@ from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
 from rankwise.containers import to_device
-from rankwise.strategies.engine import parameters_of
-from rankwise.strategies.fairscale.whole_gradients import WholeGradients
+from rankwise.strategies.fairscale.gradients import OwnedGradients
+from rankwise.strategies.gradients import parameters_of, used_on_any_rank
 
 # Over all owners. Small gradients travel together in buckets, which every rank keeps allocated.
 _BUCKET_ELEMENTS = 2**24
 
 
 class Partition:
-    """OSS deals out the parameters and broadcasts their updates. ShardedDataParallel reduces gradients to the owners.
+    """OSS gives each parameter an owner, and broadcasts the updates. ShardedDataParallel reduces to the owners.
 
     A parameter joins when it is first trainable and in an optimizer, and keeps its owner from then on. So freezing,
     unfreezing and ``add_param_group`` never move optimizer state.
@@ -28,7 +27,7 @@ class Partition:
 
     def __init__(self, collective: Collective, optimizers: Sequence[Optimizer]) -> None:
         self.owners: dict[Tensor, int] = {}
-        self.whole_gradients = WholeGradients(self.owners, collective)
+        self.gradients = OwnedGradients(self.owners, collective)
         self._collective, self._optimizers = collective, optimizers
         self._shards: list[Any] = []
         self._shard_of: dict[Tensor, Any] = {}
@@ -36,14 +35,14 @@ class Partition:
         self._parameters: list[Tensor] = []
         """In the reducer's order."""
         self._bucket_views: dict[Tensor, Tensor] = {}
-        self._homes: dict[Tensor, Tensor] = {}
+        self._flat_views: dict[Tensor, Tensor] = {}
         """Each parameter's place in the flat buffers that OSS broadcasts."""
         self._reduced: list[Tensor] = []
-        self._admit_newcomers()
+        self._add_new_parameters()
 
-    # Dealing out.
+    # Assigning owners.
 
-    def _admit_newcomers(self) -> None:
+    def _add_new_parameters(self) -> None:
         known = len(self._shards)
         for optimizer in self._optimizers:
             new = [each for each in parameters_of(optimizer) if each.requires_grad and each not in self.owners]
@@ -93,7 +92,7 @@ class Partition:
         )
         reducer.refresh_trainable()
         self._parameters = reducer._trainable_params
-        self._homes = {each: each.data for each in self.owners}
+        self._flat_views = {each: each.data for each in self.owners}
         self._bucket_views = {each: each.grad for each in self._parameters if each.grad is not None}
         self._disarm()
         # For a loss.backward() that goes round the strategy.
@@ -106,11 +105,11 @@ class Partition:
     def resume_accumulating(self) -> None:
         """Call before gradients are added to, or reduced."""
         self._undo_mean()
-        self._admit_newcomers()
+        self._add_new_parameters()
 
     def _undo_mean(self, *_: Any) -> None:
         """A gradient that was reduced and not zeroed becomes the ranks' sum, since it is about to be divided again."""
-        self.whole_gradients.withdraw()
+        self.gradients.withdraw()
         for parameter in self._reduced:
             if parameter.grad is not None:
                 parameter.grad.mul_(self._collective.size)
@@ -123,30 +122,24 @@ class Partition:
             if not (missed := [each for each in self._parameters if each.requires_grad and each.grad is None]):
                 self.reduce()
             return missed
-        everything = [True] * len(self._parameters)
-        waiting = self._arm(everything)
+        waiting = self._arm(set(self._parameters))
         backward()
-        self._finish(everything)
+        self._finish(set(self._parameters))
         return [each for each, waits in zip(self._parameters, waiting, strict=True) if waits]
 
     def reduce(self) -> None:
         """Reduce the gradients that any rank has, in an order that all share."""
-        if self._reducer is None:
-            return
-        held = torch.tensor([each.grad is not None for each in self._parameters], dtype=torch.int32, device="cpu")
-        self._collective.reduce_(held, "max")
-        expected = held.bool().tolist()
-        if not any(expected):
+        if self._reducer is None or not (expected := set(used_on_any_rank(self._collective, self._parameters))):
             return
         self._arm(expected)
-        for parameter, is_expected in zip(self._parameters, expected, strict=True):
-            if is_expected and parameter.grad is None:
+        for parameter in expected:
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self._reducer.reduce()
         self._reducer._flush_reduce_calls()
         self._finish(expected)
 
-    def _arm(self, expected: list[bool]) -> list[bool]:
+    def _arm(self, expected: set[Tensor]) -> list[bool]:
         """What the wrapper's forward does, but a step may hold several forward passes, or none. Returns a live list."""
         # zero_grad cuts gradients loose from their buckets, and FairScale would go on reducing the stale contents.
         for parameter, view in self._bucket_views.items():
@@ -155,37 +148,37 @@ class Partition:
             elif parameter.grad is not view:
                 parameter.grad = view.copy_(parameter.grad.detach())
         self._reducer._clear_counters()
-        self._reducer._grad_to_be_reduced = waiting = list(expected)
+        self._reducer._grad_to_be_reduced = waiting = [each in expected for each in self._parameters]
         return waiting
 
     def _disarm(self) -> None:
         self._reducer._grad_to_be_reduced = [False] * len(self._parameters)
 
-    def _finish(self, expected: list[bool]) -> None:
+    def _finish(self, expected: set[Tensor]) -> None:
         self._disarm()
-        for parameter, is_expected in zip(self._parameters, expected, strict=True):
-            if is_expected and self.owners[parameter] == self._collective.rank:
+        for parameter in self._parameters:
+            if parameter in expected and self.owners[parameter] == self._collective.rank:
                 self._reduced.append(parameter)
             else:
                 parameter.grad = None
-        self.whole_gradients.offer(compress(self._parameters, expected))
+        self.gradients.offer(expected)
 
     # Weights.
 
     def share_weights(self, optimizer: Optimizer) -> None:
         """After ``optimizer`` has stepped, send what each rank updated to the others."""
         touched = {self._shard_of.get(parameter) for parameter in parameters_of(optimizer)}
-        for parameter, home in self._homes.items():
+        for parameter, view in self._flat_views.items():
             # After `parameter.data = ...` or cuDNN's flatten_parameters(), OSS would broadcast the abandoned memory.
-            if parameter.data_ptr() != home.data_ptr() and self._shard_of[parameter] in touched:
-                parameter.data = home.copy_(parameter.data)
+            if parameter.data_ptr() != view.data_ptr() and self._shard_of[parameter] in touched:
+                parameter.data = view.copy_(parameter.data)
         for shard in self._shards:
             if shard in touched:
                 shard.step()
 
-    def dissolve(self) -> None:
+    def close(self) -> None:
         """Leave ordinary parameters, each with memory of its own. Does not communicate."""
-        self.whole_gradients.withdraw()
+        self.gradients.withdraw()
         self._remove_hooks()
         for parameter in self.owners:
             parameter.data = parameter.data.clone()

@@ -14,12 +14,13 @@ from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
 from rankwise.errors import ConfigurationError
-from rankwise.strategies import partial_gradients
 from rankwise.strategies.base import Strategy
-from rankwise.strategies.engine import MakeOptimizers, parameters_of
+from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.fairscale.gradients import OwnedGradients
 from rankwise.strategies.fairscale.partition import Partition
-from rankwise.strategies.fairscale.whole_gradients import stored_gradient
+from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.needs import Needs, Package
+from rankwise.strategies.refusals import refuse_optimizers, unused_parameters_error
 
 
 class FairScale(Strategy):
@@ -50,7 +51,7 @@ class FairScale(Strategy):
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         super().prepare(module, make_optimizers)
-        partial_gradients.refuse_optimizers(self.optimizers, LBFGS, self.plan.strategy)
+        refuse_optimizers(self.optimizers, (LBFGS,), self.plan.strategy)
         for name, layer in module.named_modules():
             if self.optimizers and getattr(layer, "sparse", None) is True:
                 raise ConfigurationError(
@@ -58,80 +59,44 @@ class FairScale(Strategy):
                     "Drop sparse=True, or use strategy='ddp'."
                 )
         self._partition = Partition(self.collective, self.optimizers)
+        self.gradients: OwnedGradients = self._partition.gradients
         self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self._partition.whole_gradients.withdraw_spent()  # so that the model meets its parameters' own classes
+            self.gradients.withdraw_spent()  # so that the model meets its parameters' own classes
         return super().forward(function, *args, **kwargs)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         partition = self._partition
         partition.resume_accumulating()
-        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        scaled = self.scale_loss(loss)
         if self.syncing and not self.find_unused_parameters:
             if missed := partition.reduce_during(lambda: differentiate(scaled)):
-                raise self._unused_parameters_error(missed)
+                fix = "If that is intended, use strategy='ddp_sharded' or FairScale(find_unused_parameters=True)."
+                raise unused_parameters_error(self.module, set(missed), self.rank, fix)
             return
         differentiate(scaled)
         if self.syncing:
             partition.reduce()
-
-    def _unused_parameters_error(self, missed: Sequence[Tensor]) -> ConfigurationError:
-        ids = {id(parameter) for parameter in missed}
-        names = [name for name, parameter in self.module.named_parameters() if id(parameter) in ids]
-        shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        return ConfigurationError(
-            f"On rank {self.rank}, these parameters got no gradient from the loss: {shown}. "
-            "If that is intended, use strategy='ddp_sharded' or FairScale(find_unused_parameters=True). "
-            "If they are never used, remove them or set requires_grad=False."
-        )
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         self._partition.resume_accumulating()
         self._partition.reduce()
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        self._partition.whole_gradients.offer(parameters_of(optimizer))  # also those that an earlier step has used
-        if self.scaler is None:
-            return
-        own, copies = self._gradients_of(optimizer)
-        anywhere = torch.tensor(len(own), device="cpu")
-        self.collective.reduce_(anywhere, "max")
-        if anywhere:  # a skipped batch has none, and no step
-            partial_gradients.unscale_together(self.collective, self.scaler, optimizer, [own, copies])
-
-    def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
-        # Not OSS.clip_grad_norm: it keeps for good the list of parameters that had a gradient when it first ran.
-        own, copies = self._gradients_of(optimizer)
-        if norm is not None:
-            partial_gradients.clip_by_norm(self.collective, [(own, 1)], norm, uncounted=copies)
-        elif value is not None:
-            partial_gradients.clip_by_value(own + copies, value)
-
-    def _gradients_of(self, optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
-        """Those that this rank owns, and its copies of others', which a user's read has made."""
-        own: list[Tensor] = []
-        copies: list[Tensor] = []
-        for parameter in parameters_of(optimizer):
-            if (gradient := stored_gradient(parameter)) is not None and gradient.numel():
-                (own if self._partition.owners.get(parameter) in (None, self.rank) else copies).append(gradient)
-        return own, copies
-
-    def update(
-        self, optimizer: Optimizer, closure: Callable[[], Any] | None, before_step: Callable[[], None], **kwargs: Any
-    ) -> Any:
-        def leave_gradients_to_owners() -> None:
-            before_step()
-            self._partition.whole_gradients.withdraw(parameters_of(optimizer))
-
-        loss = super().update(optimizer, closure, leave_gradients_to_owners, **kwargs)
-        self._partition.whole_gradients.offer(parameters_of(optimizer), spent=True)
-        return loss
+        self.gradients.offer(parameters_of(optimizer))  # also those that an earlier step has used
+        super().unscale_gradients(optimizer)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        loss = super().optimizer_step(optimizer, closure, **kwargs)
+        def leave_gradients_to_owners() -> Any:
+            loss = closure()
+            self.gradients.withdraw(parameters_of(optimizer))
+            return loss
+
+        loss = super().optimizer_step(optimizer, leave_gradients_to_owners, **kwargs)
         self._partition.share_weights(optimizer)
+        self.gradients.offer(parameters_of(optimizer), spent=True)
         return loss
 
     def release(self, *, failed: bool) -> None:
@@ -142,7 +107,7 @@ class FairScale(Strategy):
                     if moments := self.state.read_moments(optimizer, parameter):
                         optimizer.state[parameter] = map_tensors(Tensor.cpu, moments)
             self.state = TrainingState(self.module, self.optimizers)
-        self._partition.dissolve()
+        self._partition.close()
         del self._partition
         if self.optimizers and not failed:
             self.module.cpu()  # where its moments are: whole, they may not fit the device

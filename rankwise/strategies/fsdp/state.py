@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,21 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState, place_moments
+from rankwise.collectives import Collective
+from rankwise.strategies.gradients import Gradients, Pieces, dense_values
+
+
+class ShardedGradients(Gradients):
+    def __init__(self, group: Collective, shard_size: int) -> None:
+        super().__init__(group)
+        self._ranks, self._shard_size = group.size, shard_size
+
+    def pieces(self, parameters: Sequence[Tensor]) -> list[Pieces]:
+        slices, replicated = Pieces([], self._shard_size / self._ranks), Pieces([], 1 / self._ranks)
+        for parameter in parameters:
+            if parameter.grad is not None and (own := local(dense_values(parameter))).numel():
+                (slices if isinstance(parameter.grad, DTensor) else replicated).tensors.append(own)
+        return [slices, replicated]
 
 
 class ShardedState(PartitionedState):
@@ -18,20 +33,12 @@ class ShardedState(PartitionedState):
         self, module: nn.Module, optimizers: Sequence[Optimizer], reshard: Callable[[], None] | None = None
     ) -> None:
         super().__init__(module, optimizers)
-        # A forward pass with no backward leaves gathered copies in the modules.
-        self._reshard = reshard or _nothing
+        self._reshard = reshard
 
     def entries(self) -> dict[str, Any]:
-        self._reshard()
+        if self._reshard is not None:  # a forward pass with no backward leaves gathered copies in the modules
+            self._reshard()
         return super().entries()
-
-    def weights(self, *, keep: bool = True) -> dict[str, Any]:
-        self._reshard()
-        return super().weights(keep=keep)
-
-    def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
-        self._reshard()
-        super().load_weights(weights, strict=strict)
 
     def read_weight(self, parameter: Tensor) -> Tensor:
         return whole(parameter)
@@ -67,10 +74,6 @@ class ShardedState(PartitionedState):
         placed = place_moments(counters, local(parameter), group)
         placed |= {key: _spread_like(parameter, value) for key, value in arrays.items()}
         optimizer.state[parameter] = {key: placed[key] for key in moments}
-
-
-def _nothing() -> None:
-    """A released module holds whole parameters."""
 
 
 def local(tensor: Tensor) -> Tensor:

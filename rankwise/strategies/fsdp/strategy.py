@@ -20,18 +20,18 @@ from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
-from rankwise.precision.scaling import has_gradients
 from rankwise.rank_zero import rank_zero_warn
-from rankwise.strategies import partial_gradients, replicas
+from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
-from rankwise.strategies.engine import MakeOptimizers, parameters_of
+from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.fsdp import meta, policies
 from rankwise.strategies.fsdp.assignment import data_assignment_refused
 from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.second_order import SecondOrder
-from rankwise.strategies.fsdp.state import ShardedState, local
+from rankwise.strategies.fsdp.state import ShardedGradients, ShardedState
 from rankwise.strategies.fsdp.unused import UnusedParameters
 from rankwise.strategies.needs import Needs
+from rankwise.strategies.refusals import refuse_optimizers
 
 
 class FSDP(Strategy):
@@ -155,12 +155,12 @@ class FSDP(Strategy):
         self._guards = ExitStack()
         try:
             self.optimizers = make_optimizers()
-            partial_gradients.refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
+            refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
         except ConfigurationError:
             self.optimizers = []
             self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
             raise
-        self.wrapper = module
+        self.wrapper, self.gradients = module, ShardedGradients(self.collective, self._group_size)
         self.state = ShardedState(module, self.optimizers, model.passes.reshard)
         for optimizer in self.optimizers:
             model.adopt(optimizer, self.state)
@@ -236,7 +236,7 @@ class FSDP(Strategy):
                 f"backward was called from inside the model's forward, which strategy={self.plan.strategy!r} cannot "
                 "resume afterwards. Return the loss, and call backward outside."
             )
-        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        scaled = self.scale_loss(loss)
         self._model.passes.expect_backward(scaled)
         differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
         self._end_held_backward()
@@ -252,27 +252,6 @@ class FSDP(Strategy):
         self._end_held_backward()
         self._unused.settle(self.collective)
         replicas.average_gradients(self.collective, self._replicated)
-
-    def _local_gradients(self, optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
-        """This rank's slices of the sharded gradients, and the gradients that every rank has whole."""
-        gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        slices = [local(each) for each in gradients if isinstance(each, DTensor)]
-        whole = [each._values() if each.is_sparse else each for each in gradients if not isinstance(each, DTensor)]
-        return [each for each in slices if each.numel()], [each for each in whole if each.numel()]
-
-    def unscale_gradients(self, optimizer: Optimizer) -> None:
-        if self.scaler is not None and has_gradients(optimizer):
-            partial_gradients.unscale_together(
-                self.collective, self.scaler, optimizer, self._local_gradients(optimizer)
-            )
-
-    def clip_gradients(self, optimizer: Optimizer, *, norm: float | None, value: float | None) -> None:
-        slices, whole = self._local_gradients(optimizer)
-        if norm is not None:
-            parts = [(slices, self.world_size // self._group_size), (whole, self.world_size)]
-            partial_gradients.clip_by_norm(self.collective, parts, norm)
-        elif value is not None:
-            partial_gradients.clip_by_value(slices + whole, value)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         with ExitStack() as update:

@@ -8,6 +8,7 @@ import torch
 
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.gradients import highest_on_any_rank
 
 
 class UnusedParameters:
@@ -41,18 +42,16 @@ class UnusedParameters:
     def settle(self, collective: Collective) -> None:
         if not self._parameters:
             return
-        own = [self._order, -self._order, *(each in self._invented for each in self._parameters)]
-        least = torch.tensor(own, dtype=torch.int32, device="cpu")
-        collective.reduce_(least, "min")
-        lowest, negated_highest, *unused = least.tolist()
+        own = [self._order, -self._order, *(each not in self._invented for each in self._parameters)]
+        highest, negated_lowest, *used = highest_on_any_rank(collective, own)
         self._order = 0
-        if lowest != -negated_highest:
+        if highest != -negated_lowest:
             raise ConfigurationError(
                 "The ranks ran different FSDP units in this step, or ran them in different orders, which mixes up "
                 "their weights. Leave experts, heads and layers that only some ranks run out of "
                 "FSDP(auto_wrap_policy=...), and pick the block around them."
             )
-        for parameter, nobody_used_it in zip(self._parameters, unused, strict=True):
-            if nobody_used_it:
+        for parameter, is_used in zip(self._parameters, used, strict=True):
+            if not is_used:
                 parameter.sharded_param.grad = None
         self._invented.clear()

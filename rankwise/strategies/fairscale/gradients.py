@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rankwise.collectives import Collective
 from rankwise.diagnostics.activity import operation
+from rankwise.strategies.gradients import Gradients, Pieces, used_on_any_rank
+from rankwise.strategies.parameter_classes import gradient_property, restore_classes, stored_gradient
 
-_stored: Any = Tensor.grad
 # These drop, move or describe whatever is there. The compiler's also run on one rank alone, when its shapes change.
 _CONTENT_WITH_A_PART = {
     ("torch.optim.optimizer", "zero_grad"),
@@ -24,25 +24,27 @@ _CONTENT_WITH_A_PART = {
 }
 
 
-def stored_gradient(parameter: Tensor) -> Tensor | None:
-    """What this rank holds. Never communicates."""
-    gradient: Tensor | None = _stored.__get__(parameter)
-    return gradient
-
-
-class WholeGradients:
+class OwnedGradients(Gradients):
     """The first read of any reduced gradient copies them all from their owners.
 
     Changes need no way back: every rank makes them, so the owner does too. A loop that reads none pays for no copy.
     """
 
     def __init__(self, owners: Mapping[Tensor, int], collective: Collective) -> None:
+        super().__init__(collective)
         self._owners, self._collective = owners, collective
         self._offered: set[Tensor] = set()
-        self._unread: dict[Tensor, type] = {}
-        """With their own classes, which are swapped for ones that notice the read."""
+        self._unread: set[Tensor] = set()
         self._spent: set[Tensor] = set()
-        self._watching_classes: dict[type, type] = {}
+        self._gather_on_read = gradient_property(torch.compiler.disable(self._read))
+
+    def pieces(self, parameters: Sequence[Tensor]) -> list[Pieces]:
+        own, copies = Pieces([]), Pieces([], share=0)  # a user's read makes copies of other ranks' gradients
+        for parameter in parameters:
+            if (gradient := stored_gradient(parameter)) is not None and gradient.numel():
+                is_own = self._owners.get(parameter) in (None, self._collective.rank)
+                (own if is_own else copies).tensors.append(gradient)
+        return [own, copies]
 
     def offer(self, parameters: Iterable[Tensor], *, spent: bool = False) -> None:
         """The owners of these hold their reduced gradients. ``spent`` if a step has used them."""
@@ -50,15 +52,15 @@ class WholeGradients:
             (self._spent.add if spent else self._spent.discard)(parameter)
             if parameter in self._owners and parameter not in self._offered:
                 self._offered.add(parameter)
-                self._unread[parameter] = kind = type(parameter)
-                parameter.__class__ = self._watching_classes.get(kind) or self._make_watching_class(kind)
+                self._unread.add(parameter)
+                self._gather_on_read.apply([parameter])
 
     def withdraw(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Leave the gradients of these, or of all, with their owners alone. Never communicates."""
         for parameter in list(self._offered) if parameters is None else self._offered.intersection(parameters):
             self._offered.remove(parameter)
-            if parameter in self._unread:
-                parameter.__class__ = self._unread.pop(parameter)
+            self._unread.discard(parameter)
+            restore_classes([parameter])
             if self._owners[parameter] != self._collective.rank:
                 parameter.grad = None
 
@@ -66,37 +68,27 @@ class WholeGradients:
         spent, self._spent = self._spent, set()
         self.withdraw(spent)
 
-    def _make_watching_class(self, kind: type) -> type:
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def read(parameter: Tensor) -> Tensor | None:
-            if parameter not in self._unread:  # a deep copy has taken the class along
-                parameter.__class__ = kind
-            elif _reader(sys._getframe(1)) not in _CONTENT_WITH_A_PART:
-                self._gather()
-            return stored_gradient(parameter)
-
-        members = {"grad": property(read, _stored.__set__, _stored.__delete__), "__slots__": ()}
-        self._watching_classes[kind] = watching = type(kind.__name__, (kind,), members)
-        return watching
+    def _read(self, parameter: Tensor) -> Tensor | None:
+        if parameter not in self._unread:  # a deep copy has taken the class along
+            restore_classes([parameter])
+        elif _reader(sys._getframe(1)) not in _CONTENT_WITH_A_PART:
+            self._gather()
+        return stored_gradient(parameter)
 
     def _gather(self) -> None:
         """Collective. All at once, so that ranks may read different gradients, in any order."""
-        unread, self._unread = self._unread, {}
-        for parameter, kind in unread.items():
-            parameter.__class__ = kind
-        owners = {parameter: owner for parameter, owner in self._owners.items() if parameter in unread}
+        unread = [parameter for parameter in self._owners if parameter in self._unread]
+        self._unread.clear()
+        restore_classes(unread)
         collective = self._collective
         with operation("reading gradients", sealed=True):
-            here = [owner == collective.rank and parameter.grad is not None for parameter, owner in owners.items()]
-            present = torch.tensor(here, dtype=torch.int32, device="cpu")
-            collective.reduce_(present, "max")
-            for (parameter, owner), is_present in zip(owners.items(), present.tolist(), strict=True):
-                if owner != collective.rank:
-                    parameter.grad = torch.empty_like(parameter) if is_present else None
-                elif parameter.grad is not None:  # out of its bucket, so that it lasts as the copies do
-                    parameter.grad = parameter.grad.clone()
-                if parameter.grad is not None:
-                    collective.broadcast_(parameter.grad.detach(), owner)
+            for parameter in unread:
+                if self._owners[parameter] != collective.rank:
+                    parameter.grad = None
+            for parameter in used_on_any_rank(collective, unread):
+                # The owner's leaves its bucket, so that it lasts as the copies do.
+                parameter.grad = torch.empty_like(parameter) if parameter.grad is None else parameter.grad.clone()
+                collective.broadcast_(parameter.grad.detach(), self._owners[parameter])
 
 
 def _reader(frame: FrameType) -> tuple[str, str]:

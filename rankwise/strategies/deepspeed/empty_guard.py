@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.building import is_whole
+from rankwise.strategies.parameter_classes import ClassSwap
 
 _KNOW_OF_SHARDS = ("deepspeed.", "rankwise.", "lightning.", "pytorch_lightning.", "torch.nn.modules.", "torch._dynamo.")
 _LISTING = {"<lambda>", "_named_members", "named_parameters", "parameters"}
@@ -30,40 +30,27 @@ _NEED_NO_VALUES = (
 )
 
 
-def watch(module: nn.Module) -> None:
-    """Until ``traces.clean_module``, which replaces these dictionaries."""
-    for layer in module.modules():
-        layer._parameters.__class__ = _watching(type(layer._parameters))
+def install(module: nn.Module) -> None:
+    """Until ``compat.clean_module``, which replaces these dictionaries."""
+    kind: Any = type(module._parameters)
+    guard = ClassSwap(__torch_function__=classmethod(_refuse_if_empty))
 
-
-def unwatch(module: nn.Module) -> None:
-    for parameter in module.parameters():
-        parameter.__class__ = getattr(type(parameter), "unwatched_class", type(parameter))
-    _watched.cache_clear()  # a class that exposes gradients holds its engine
-
-
-@cache
-def _watching(kind: Any) -> Any:
-    def items(parameters: Any) -> Any:
+    def items(parameters: dict[str, nn.Parameter | None]) -> Any:
         if not torch.compiler.is_compiling() and _caller_is_user():
-            for parameter in parameters.values():
-                own_class: Any = type(parameter)
-                if parameter is not None and not hasattr(own_class, "unwatched_class"):
-                    parameter.__class__ = _watched(own_class)
+            # A subclass with a dispatch of its own keeps it.
+            guard.apply(each for each in parameters.values() if each is not None and _has_plain_dispatch(each))
         return kind.items(parameters)
 
     # Compiled by itself, dynamo turns `kind.items(parameters)` into a call of this very function.
     for function in (items, _caller_is_user):
         skip_code(function.__code__)
-    return type(kind.__name__, (kind,), {"items": items, "__slots__": ()})
+    listing = type(kind.__name__, (kind,), {"items": items, "__slots__": ()})
+    for layer in module.modules():  # DeepSpeed makes these dictionaries, and parameters() has no hook
+        layer._parameters.__class__ = listing
 
 
-@cache
-def _watched(kind: Any) -> Any:
-    if kind.__torch_function__ is not nn.Parameter.__torch_function__:  # a subclass with a dispatch of its own
-        return kind
-    members = {"__torch_function__": classmethod(_refuse_if_empty), "unwatched_class": kind, "__slots__": ()}
-    return type(kind.__name__, (kind,), members)
+def _has_plain_dispatch(parameter: nn.Parameter) -> bool:
+    return type(parameter).__torch_function__ is nn.Parameter.__torch_function__
 
 
 def _refuse_if_empty(

@@ -1,0 +1,39 @@
+"""The private names that we use in other libraries exist in the installed releases, and each is listed."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import rankwise
+from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
+from rankwise.errors import ConfigurationError
+
+SOURCE = Path(rankwise.__file__).parent
+TABLES = {
+    f"{'.'.join(path.relative_to(SOURCE).parent.parts)}.{name}": table
+    for path in sorted(SOURCE.rglob("compat.py"))
+    for name, table in vars(import_module(".".join(path.relative_to(SOURCE.parent).with_suffix("").parts))).items()
+    if isinstance(table, Borrowed)
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_every_borrowed_name_exists(name):
+    table = TABLES[name]
+    if find_spec(table.package) is None:
+        pytest.skip(f"{table.package} is not installed")
+    assert table.missing() == []
+
+
+def test_a_name_that_has_gone_is_an_error_only_on_a_newer_release(monkeypatch):
+    names = {"torch.nn:Linear": "forward _parameters _gone _old|in_features", "torch.no_such_module": "anything"}
+    table = Borrowed("torch", TESTED_TORCH, names)
+    assert table.missing() == ["torch.nn:Linear._gone", "torch.no_such_module.anything"]
+    monkeypatch.setattr(torch, "__version__", f"{TESTED_TORCH[1]}.3+cu130")
+    table.require()
+    monkeypatch.setattr(torch, "__version__", "3.0.0a0+git1234")
+    with pytest.raises(ConfigurationError, match=rf"no longer has torch.nn:Linear._gone.*2\.9 to {TESTED_TORCH[1]}"):
+        table.require()

@@ -11,7 +11,13 @@ from rankwise.rank_zero import (
     rank_zero_only,
     rank_zero_warn,
 )
-from rankwise.registry import register_accelerator, register_cluster, register_precision, register_strategy
+from rankwise.registry import (
+    register_accelerator,
+    register_cluster,
+    register_launcher,
+    register_precision,
+    register_strategy,
+)
 
 if TYPE_CHECKING:
     from rankwise.accelerators import Accelerator
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     from rankwise.collectives.rank_order import rank_zero_first
     from rankwise.connector import connect
     from rankwise.health.preemption import Preempted
+    from rankwise.launchers import Launcher
     from rankwise.lightning.trainer import Trainer
     from rankwise.plan import Plan
     from rankwise.precision import Precision
@@ -31,6 +38,7 @@ __all__ = [
     "CheckpointError",
     "Cluster",
     "ConfigurationError",
+    "Launcher",
     "Plan",
     "Precision",
     "Preempted",
@@ -47,6 +55,7 @@ __all__ = [
     "rank_zero_warn",
     "register_accelerator",
     "register_cluster",
+    "register_launcher",
     "register_precision",
     "register_strategy",
 ]
@@ -55,6 +64,7 @@ __all__ = [
 _HOMES = {
     "Accelerator": "accelerators",
     "Cluster": "clusters",
+    "Launcher": "launchers",
     "Plan": "plan",
     "Precision": "precision",
     "Preempted": "health.preemption",

@@ -126,6 +126,12 @@ PRECISIONS = _with_aliases(
     {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"},
 )
 
+LAUNCHERS: Table = {
+    "subprocess": ("rankwise.launchers.script:Script", "The caller is a rank, and the others rerun its script", {}),
+    "spawn": ("rankwise.launchers.spawn:Spawn", "New processes, which get a pickled copy of the work", {}),
+    "fork": ("rankwise.launchers.spawn:Fork", "Forks of the caller, as a notebook needs", {}),
+}
+
 CLUSTERS: Table = {
     "local": ("rankwise.clusters.local:Local", "This machine, or nodes joined by MASTER_ADDR and NODE_RANK", {}),
     "torchelastic": ("rankwise.clusters.torchelastic:TorchElastic", "torchrun, or any launcher that sets RANK", {}),

@@ -13,10 +13,7 @@ from rankwise.errors import ConfigurationError, suggest
 
 DEFAULT_TIMEOUT_SECONDS = 30 * 60.0
 DEFAULT_REPORT_SECONDS = 60.0
-_CHOICES = {
-    "launcher": (None, "subprocess", "spawn", "fork"),
-    "checkpoint_format": ("single", "sharded"),
-}
+_FORMATS = ("single", "sharded")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +21,7 @@ class Options:
     """Given to a strategy's constructor, to ``rankwise.connect`` or to ``rankwise.Trainer``."""
 
     launcher: str | None = None
-    """How local ranks start: "subprocess", "spawn" or "fork". By default, the strategy's first choice."""
+    """How ranks start: a registered name, such as "spawn". By default, the strategy's first choice."""
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     """Seconds that ranks wait for each other before the job ends. By default ``RANKWISE_TIMEOUT``, else 30 minutes."""
     report_after: float = DEFAULT_REPORT_SECONDS
@@ -60,9 +57,8 @@ class Options:
                 raise ConfigurationError(f"{name}={value!r} is not a known option. {suggest(name, defaults)}")
             if isinstance(defaults[name], bool) and not isinstance(value, bool):
                 raise ConfigurationError(f"{name}={value!r} is not a boolean. Pass True or False.")
-            if name in _CHOICES and value not in _CHOICES[name]:
-                choices = [choice for choice in _CHOICES[name] if choice]
-                raise ConfigurationError(f"{name}={value!r} is not known. {suggest(str(value), choices)}")
+        if (kind := given.get("checkpoint_format", "single")) not in _FORMATS:
+            raise ConfigurationError(f"checkpoint_format={kind!r} is not known. {suggest(str(kind), _FORMATS)}")
         for name, variable in (("timeout", "RANKWISE_TIMEOUT"), ("report_after", "RANKWISE_REPORT_AFTER")):
             if values.get(name) is not None:
                 values[name] = _seconds(name, values[name])

@@ -44,6 +44,8 @@ class Plan:
     """Whether Adam and AdamW use the fused kernel where it is safe."""
     threads: int | None
     """CPU threads for each rank, or None to leave them as they are."""
+    remote: bool = False
+    """The launcher places the ranks on other machines. Until it has, ``layout`` and ``devices`` give only counts."""
     layout: Layout
     options: Options
     reasons: Mapping[str, str] = field(hash=False)

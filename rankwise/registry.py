@@ -1,4 +1,4 @@
-"""Names for strategies, accelerators, precisions and clusters. A name is a class plus preset arguments."""
+"""Names for strategies, accelerators, precisions, clusters and launchers. A name is a class plus preset arguments."""
 
 from __future__ import annotations
 
@@ -150,8 +150,10 @@ ACCELERATORS = Registry(
 )
 PRECISIONS = Registry("precision", "rankwise.precisions", "rankwise.precision:Precision", builtin.PRECISIONS)
 CLUSTERS = Registry("cluster", "rankwise.clusters", "rankwise.clusters:Cluster", builtin.CLUSTERS)
+LAUNCHERS = Registry("launcher", "rankwise.launchers", "rankwise.launchers:Launcher", builtin.LAUNCHERS)
 
 register_strategy = STRATEGIES.register
 register_accelerator = ACCELERATORS.register
 register_precision = PRECISIONS.register
 register_cluster = CLUSTERS.register
+register_launcher = LAUNCHERS.register

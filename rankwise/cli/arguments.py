@@ -8,7 +8,7 @@ from rankwise import __version__
 from rankwise.errors import ConfigurationError
 from rankwise.options import Options
 
-KINDS = ("strategies", "accelerators", "precisions", "clusters")
+KINDS = ("strategies", "accelerators", "precisions", "clusters", "launchers")
 _FLAGS = ("strategy", "accelerator", "devices", "num_nodes", "precision", "sync_batchnorm", "cluster")
 _OPTIONS = ("launcher", "timeout", "checkpoint_format")
 _WORDS = {"true": True, "false": False, "none": None}

@@ -12,7 +12,7 @@ from rankwise.clusters import Cluster
 from rankwise.connector import Machine
 from rankwise.connector.checks import check_packages
 from rankwise.errors import ConfigurationError
-from rankwise.registry import ACCELERATORS, CLUSTERS, PRECISIONS, STRATEGIES, Registry
+from rankwise.registry import ACCELERATORS, CLUSTERS, LAUNCHERS, PRECISIONS, STRATEGIES, Registry
 from rankwise.strategies import Strategy
 
 Row = dict[str, Any]
@@ -72,6 +72,7 @@ _KINDS: dict[str, tuple[Registry, Callable[[str, Any], Row]]] = {
     "accelerators": (ACCELERATORS, _accelerator),
     "precisions": (PRECISIONS, lambda name, precision: {}),
     "clusters": (CLUSTERS, _cluster),
+    "launchers": (LAUNCHERS, lambda name, launcher: {}),
 }
 
 

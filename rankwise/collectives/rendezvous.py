@@ -17,8 +17,8 @@ import torch.distributed as dist
 from rankwise.clusters.base import LOOPBACK, Layout
 from rankwise.errors import ConfigurationError, RankFailedError
 
-_stores: dict[object, dist.Store] = {}
-_uses: Counter[tuple[object, str]] = Counter()
+# Process-wide because a job outlives the strategy that began it. Each store comes with its uses, by purpose.
+_stores: dict[object, tuple[dist.Store, Counter[str]]] = {}
 _POLL_SECONDS = 0.02
 
 
@@ -30,6 +30,8 @@ class Rendezvous:
     listener: socket.socket | None = None
     is_thread: bool = False
     """True where several ranks share this process, which must then keep no rank in its environment."""
+    device: int | None = None
+    """From a remote launcher: the index of this rank's device among those that it sees. By default, its local rank."""
 
 
 Seat = Rendezvous  # its released name, with which plugins annotate find_seat
@@ -91,16 +93,20 @@ def open_store(rendezvous: Rendezvous, timeout: float) -> dist.Store:
             master_listen_fd=listener.detach() if listener else None,
         )
         attempt = _name_attempt(store, layout) if layout.store_is_served else ""
-        _stores[key] = dist.PrefixStore(f"rankwise{attempt}", store)
-    _stores[key].set_timeout(timedelta(seconds=timeout))
-    return _stores[key]
+        _stores[key] = dist.PrefixStore(f"rankwise{attempt}", store), Counter()
+    _stores[key][0].set_timeout(timedelta(seconds=timeout))
+    return _stores[key][0]
 
 
 def fresh_store(rendezvous: Rendezvous, purpose: str, timeout: float) -> dist.Store:
     """An unused part of the job's store, the same for each rank's nth call with this ``purpose``."""
-    use = (_key(rendezvous.layout), purpose)
-    _uses[use] += 1
-    return dist.PrefixStore(f"{purpose}{_uses[use]}", open_store(rendezvous, timeout))
+    store, uses = open_store(rendezvous, timeout), _stores[_key(rendezvous.layout)][1]
+    uses[purpose] += 1
+    return dist.PrefixStore(f"{purpose}{uses[purpose]}", store)
+
+
+def close_store(layout: Layout) -> None:
+    _stores.pop(_key(layout), None)
 
 
 def has_store(layout: Layout) -> bool:

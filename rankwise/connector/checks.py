@@ -63,7 +63,7 @@ def check_needs(plan: Plan, needs: Needs) -> None:
 
 def check_backend(plan: Plan) -> None:
     backend = plan.options.process_group_backend
-    if backend is None:
+    if backend is None or plan.remote:  # whose ranks may have another build of torch
         return
     known = [
         name

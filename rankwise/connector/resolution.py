@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, cast
 
+from rankwise import builtin
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Cluster, Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
@@ -12,12 +13,14 @@ from rankwise.clusters.membership import Membership, own_environment
 from rankwise.connector import checks
 from rankwise.connector.flags import DeviceChoice, Flags, is_auto, parse_devices
 from rankwise.connector.machine import Machine
+from rankwise.connector.remote import Remote, remote_machine
 from rankwise.connector.threads import threads_per_rank
 from rankwise.errors import ConfigurationError
+from rankwise.launchers import launcher_named
 from rankwise.options import Options
 from rankwise.plan import Parts, Plan
 from rankwise.precision import Precision
-from rankwise.registry import ACCELERATORS, CLUSTERS, PRECISIONS, STRATEGIES
+from rankwise.registry import ACCELERATORS, CLUSTERS, LAUNCHERS, PRECISIONS, STRATEGIES
 from rankwise.strategies import Needs, Strategy
 
 _AUTO_ACCELERATORS = ("tpu", "cuda", "mps", "cpu")
@@ -36,9 +39,14 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     precision = _precision(flags, reasons)
     named = None if is_auto(flags.strategy) else _strategy(flags.strategy)
     given = _merged(flags.options, named[1].given_options if named else {})
-    launcher = given.get("launcher") or (named and named[1].needs.launchers[0])
-    env = own_environment(env, starts_ranks=launcher in ("spawn", "fork"))
-    cluster = _cluster(flags, env, reasons)
+    asked = None if given.get("launcher") is None else LAUNCHERS.entry(str(given["launcher"])).name
+    launcher = asked or (named[1].needs.launchers[0] if named else "in_process")
+    starter = launcher_named(launcher)
+    env = own_environment(env, starts_ranks=not starter.caller_is_rank)
+    remote = starter.remote and Membership.read(env) is None
+    cluster = Remote() if remote else _cluster(flags, env, reasons)
+    if remote:
+        machine = remote_machine(launcher, starter, flags, machine)
     if named is not None:
         checks.check_packages(named[0], named[1].needs, machine)
     accelerator = _accelerator(flags, named, machine, reasons)
@@ -48,7 +56,9 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     layout = _layout(cluster, env, request, alone, reasons)
     name, strategy = named or _automatic_strategy(accelerator, cluster, layout, machine, reasons)
     checks.check_packages(name, strategy.needs, machine)
-    options = Options.parse(_merged(flags.options, strategy.given_options), env)
+    options = Options.parse(
+        _merged(flags.options, strategy.given_options) | ({"launcher": asked} if asked else {}), env
+    )
     plan = Plan(
         strategy=name,
         distributed_type=strategy.needs.distributed_type,
@@ -64,6 +74,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
         and precision.dtype is None
         and not strategy.needs.partitions_state,
         threads=threads_per_rank(env, layout, cores=machine.cores, already_set=machine.threads_are_set),
+        remote=remote,
         layout=layout,
         options=options,
         reasons=reasons,
@@ -201,9 +212,10 @@ def _launcher(
             reasons["cluster"] = f"every rank runs already, so there is nothing to {options.launcher}"
         return "external" if layout.external else "subprocess"
     launcher = options.launcher or needs.launchers[0]
-    if launcher not in needs.launchers:
+    if launcher not in needs.launchers and (launcher in builtin.LAUNCHERS or "*" not in needs.launchers):
+        choices = tuple(each for each in needs.launchers if each != "*")
         raise ConfigurationError(
-            f"launcher={launcher!r} cannot start strategy={name!r}. Drop it, or choose from {needs.launchers}."
+            f"launcher={launcher!r} cannot start strategy={name!r}. Drop it, or choose from {choices}."
         )
     if launcher == "subprocess" and layout.topology.local_size == 1:
         return "in_process"

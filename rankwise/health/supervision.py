@@ -108,12 +108,22 @@ def is_orderly(error: BaseException) -> bool:
     return isinstance(error, Preempted) or (isinstance(error, SystemExit) and not error.code)
 
 
-def leave() -> None:
-    """End this process's part in the job."""
+def await_others() -> causes.Cause | None:
+    """Stay until all have returned: what this rank has sent may still be on its way, and rank zero serves the store."""
+    if (watchdog := _process.watchdog) is None:
+        return None
+    watchdog.finished = True
+    watchdog.ring()
+    watchdog.wait_until(lambda: watchdog.all_finished or watchdog.lost or watchdog.hub_left)
+    return watchdog.lost
+
+
+def leave(error: BaseException | None = None) -> None:
+    """End this process's part in the job. By default, ``error`` is the exception that ended the script, if any."""
     watchdog = _process.watchdog
     if watchdog is None:
         return
-    uncaught = getattr(sys, "last_value", None)
+    uncaught = error or getattr(sys, "last_value", None)
     if uncaught is not None and uncaught is not _process.earlier_error and not watchdog.lost:
         known = watchdog.cause if watchdog.told else None
         cause = replace(known or causes.raised(uncaught, watchdog.rank, watchdog.launch), fatal=True)

@@ -1,15 +1,16 @@
 """How ranks start and end."""
 
-from rankwise.launchers.base import InProcess, Launcher, Work
-from rankwise.launchers.script import Script
-from rankwise.launchers.spawn import Fork, Spawn
+from collections import defaultdict
 
-LAUNCHERS: dict[str, type[Launcher]] = {
-    "in_process": InProcess,
-    "external": InProcess,
-    "subprocess": Script,
-    "spawn": Spawn,
-    "fork": Fork,
-}
+from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.launchers.base import Launcher, launcher_named
 
-__all__ = ["LAUNCHERS", "Launcher", "Work"]
+
+class _Transitional(defaultdict):  # type: ignore[type-arg]
+    def __missing__(self, name: str) -> object:
+        return lambda: launcher_named(name)
+
+
+LAUNCHERS = _Transitional()
+
+__all__ = ["LAUNCHERS", "Launcher", "Rendezvous", "launcher_named"]

@@ -118,8 +118,8 @@ def _run(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work]
         supervision.keep_with(reporter)
         report = _work(orders, descriptors, load_work)
         watchdog = supervision.current_watchdog()
-        if watchdog is not None and not isinstance(report, Cause):
-            report = _await_others(watchdog) or report
+        if not isinstance(report, Cause):
+            report = supervision.await_others() or report
         reporter.send(report)
         status = int(isinstance(report, Cause))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -174,14 +174,6 @@ def _cause_behind(error: BaseException, rank: int) -> Cause:
     watchdog.declare(cause)
     watchdog.told = True
     return cause
-
-
-def _await_others(watchdog: Watchdog) -> Cause | None:
-    """Stay until all have returned: what this rank has sent may still be on its way, and rank zero serves the store."""
-    watchdog.finished = True
-    watchdog.ring()
-    watchdog.wait_until(lambda: watchdog.all_finished or watchdog.lost or watchdog.hub_left)
-    return watchdog.lost
 
 
 def _import_script(orders: Orders) -> None:

@@ -2,34 +2,67 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
-from rankwise.clusters.membership import Membership
-from rankwise.collectives.rendezvous import Rendezvous
-from rankwise.health.supervision import supervised
+from rankwise.clusters.membership import Membership, forget_other_jobs
+from rankwise.collectives.rendezvous import Rendezvous, close_store
+from rankwise.health import supervision
 from rankwise.plan import Plan
 from rankwise.rank_zero import set_thread_rank
+
+
+def placed(plan: Plan, rendezvous: Rendezvous) -> Plan:
+    """The plan as it holds in this rank. Only now is it known where a remote launcher has put the ranks."""
+    if not plan.remote:
+        return plan
+    layout = replace(rendezvous.layout, external=True)
+    devices = list(range(layout.topology.local_size))
+    if rendezvous.device is not None:
+        devices[layout.topology.local_rank] = rendezvous.device
+    return replace(plan, layout=layout, devices=tuple(devices), threads=layout.cores)
 
 
 @contextmanager
 def as_rank(plan: Plan, rendezvous: Rendezvous) -> Iterator[torch.device]:
     """Tell this process which rank it is, pin its device, and keep a watchdog beside it."""
-    topology = rendezvous.layout.topology
-    if rendezvous.is_thread:
-        set_thread_rank(topology.rank)
-    elif topology.world_size > 1:
-        os.environ.update(Membership(plan.cluster, rendezvous.layout).variables())
-    device = plan.parts.accelerator.activate(plan, plan.devices[topology.local_rank])
-    if plan.threads is not None:
-        torch.set_num_threads(plan.threads)
-    had_group = dist.is_initialized()
+    plan, topology = placed(plan, rendezvous), rendezvous.layout.topology
+    with _for_one_launch(rendezvous) if plan.remote else nullcontext():
+        if rendezvous.is_thread:
+            set_thread_rank(topology.rank)
+        elif topology.world_size > 1:
+            os.environ.update(Membership(plan.cluster, plan.layout if plan.remote else rendezvous.layout).variables())
+        device = plan.parts.accelerator.activate(plan, plan.devices[topology.local_rank])
+        if plan.threads is not None:
+            torch.set_num_threads(plan.threads)
+        had_group = dist.is_initialized()
+        try:
+            with supervision.supervised(rendezvous, plan.options):
+                yield device
+        finally:
+            # A job of several ranks lasts until the processes end. A group of one would only block the next plan.
+            if topology.world_size == 1 and dist.is_initialized() and not had_group:
+                dist.destroy_process_group()
+
+
+@contextmanager
+def _for_one_launch(rendezvous: Rendezvous) -> Iterator[None]:
+    """A remote launcher's worker is not ours to end, and may serve another job next."""
+    before, failure = dict(os.environ), None
+    forget_other_jobs(os.environ)
     try:
-        with supervised(rendezvous, plan.options):
-            yield device
+        yield
+        if (cause := supervision.await_others()) is not None:
+            raise cause.error()
+    except BaseException as error:
+        failure = None if supervision.is_orderly(error) else error
+        raise
     finally:
-        # A job of several ranks lasts until the processes end. A group of one would only block the next plan.
-        if topology.world_size == 1 and dist.is_initialized() and not had_group:
-            dist.destroy_process_group()
+        supervision.leave(failure)
+        close_store(rendezvous.layout)
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import rankwise
-from rankwise.launchers import Spawn
+from rankwise.launchers.spawn import Spawn
 
 
 def free_port():

@@ -61,6 +61,7 @@ def through_twin(collective, *args):
 def install():
     c10d._new_process_group_helper = new_group
     dist.is_nccl_available = c10d.is_nccl_available = lambda: True
+    c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {})  # torch then looks for instances of it
     dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP has no timer for CUDA in a CPU build
     torch._C._nccl_version = lambda: 2 << 32 | 28 << 16  # 2.28.0
     torch._C._nccl_version_suffix = lambda: b""

@@ -1,5 +1,7 @@
 """The private names that we use in other libraries exist in the installed releases, and each is listed."""
 
+import ast
+import re
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +28,22 @@ def test_every_borrowed_name_exists(name):
     if find_spec(table.package) is None:
         pytest.skip(f"{table.package} is not installed")
     assert table.missing() == []
+
+
+@pytest.mark.parametrize("engine", ["ddp", "deepspeed", "fairscale", "fsdp"])
+def test_an_engine_lists_every_private_attribute_that_it_uses_on_another_object(engine):
+    tables = [table for name, table in TABLES.items() if name.startswith(f"strategies.{engine}.")]
+    listed = set(re.findall(r"\w+", str([table.names for table in tables]).replace("\\n", " ")))
+    used = {
+        re.sub(r"^_\w+?(?=__)", "", node.attr)  # without the class that Python puts before a __name
+        for path in (SOURCE / "strategies" / engine).glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch(r"_.*(?<!__)", node.attr)
+        and ast.unparse(node.value) not in ("self", "super()", "sys")
+    }
+    assert used
+    assert used - listed == set()
 
 
 def test_a_name_that_has_gone_is_an_error_only_on_a_newer_release(monkeypatch):

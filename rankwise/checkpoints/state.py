@@ -68,8 +68,7 @@ class TrainingState:
 
     def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
         """Set the parameter's optimizer state from the whole values that every rank passes."""
-        group = next(group for group in optimizer.param_groups if any(parameter is p for p in group["params"]))
-        optimizer.state[parameter] = place_moments(moments, parameter, group)
+        optimizer.state[parameter] = place_moments(moments, parameter, group_of(optimizer, parameter))
 
     def entries(self) -> dict[str, Any]:
         """The module's state dict with the live parameters as values. Tied parameters appear under each name."""
@@ -154,6 +153,10 @@ class PartitionedState(TrainingState):
             for parameter, index in zip(group["params"], saved_group["params"], strict=True):
                 if index in saved["state"]:
                     self.write_moments(optimizer, parameter, saved["state"][index])
+
+
+def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    return next(group for group in optimizer.param_groups if any(parameter is each for each in group["params"]))
 
 
 def place_moments(moments: Moments, like: Tensor, group: Mapping[str, Any]) -> Moments:

@@ -67,6 +67,7 @@ def synchronised_batch_norm(module: nn.Module, collective: Collective) -> Iterat
     fused_kernels = collective.device.type == "cuda"
     for layer in layers.values():
         vars(layer).update(original_class=type(layer), collective=collective, process_group=None)
+        # Not a new layer: users and optimizers hold this one, and libraries look for SyncBatchNorm by its class.
         layer.__class__ = nn.SyncBatchNorm if fused_kernels else _GlobalBatchNorm
     try:
         yield

@@ -20,7 +20,7 @@ def call_through(
 def call_as_forward(
     caller: nn.Module, module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call ``caller`` while ``function`` stands in for ``module.forward``, so that the module's hooks run around it."""
+    """Call ``caller`` while ``function`` replaces ``module.forward``, so that the module's hooks run around it."""
     attributes = vars(module)
     own_forward = attributes.get("forward")  # torch.compile leaves one on the instance
 
@@ -30,11 +30,11 @@ def call_as_forward(
         else:
             attributes["forward"] = own_forward
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def redirected(*args: Any, **kwargs: Any) -> Any:
         restore()  # the function may call the module itself
         return function(*args, **kwargs)
 
-    attributes["forward"] = stand_in
+    attributes["forward"] = redirected
     try:
         return caller(*args, **kwargs)
     finally:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from rankwise.strategies.deepspeed.config_file import Config
 
+DISPATCHING = ("torch.overrides", "torch._tensor", "torch.utils._device")
 _KEPT_WHOLE = 2
 _SIZE_QUERIES = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"}
 _NEED_NO_VALUES = {
@@ -26,7 +28,7 @@ _NEED_NO_VALUES = {
 }
 
 
-def is_sharded(parameter: Any) -> bool:
+def is_sharded(parameter: object) -> bool:
     return isinstance(parameter, nn.Parameter) and "ds_id" in vars(parameter)
 
 
@@ -38,7 +40,11 @@ def whole_shape(parameter: Any) -> torch.Size:
     return torch.Size(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
 
 
-def make_sharder(deepspeed: Any, config: Config) -> Any:
+def operands(arguments: tuple[Any, ...]) -> list[Any]:
+    return [item for value in arguments for item in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def make_sharder(deepspeed: ModuleType, config: Config) -> Any:
     """A ``zero.Init``."""
     offload = config["zero_optimization"].get("offload_param") or {}
     # No overrides: weights are drawn on the device, and in the dtype, that one process would use.
@@ -74,12 +80,7 @@ class _GatherOnTouch(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        touched = [
-            item
-            for value in (*args, *kwargs.values())
-            for item in (value if isinstance(value, list | tuple) else (value,))
-            if is_sharded(item)
-        ]
+        touched = list(filter(is_sharded, operands((*args, *kwargs.values()))))
         if not touched:
             return func(*args, **kwargs)
         is_property = func.__name__ in ("__get__", "__set__")
@@ -108,7 +109,7 @@ class _GatherOnTouch(TorchFunctionMode):
 
 def _caller_is_deepspeed() -> bool:
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor", "torch.utils._device"):
+    while frame.f_globals.get("__name__") in DISPATCHING:
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith("deepspeed.")
 

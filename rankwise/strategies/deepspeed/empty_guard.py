@@ -13,15 +13,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
 from rankwise.errors import ConfigurationError
-from rankwise.strategies.deepspeed.building import is_whole
+from rankwise.strategies.deepspeed.building import DISPATCHING, is_whole, operands
 from rankwise.strategies.parameter_classes import ClassSwap
 
 _KNOW_OF_SHARDS = ("deepspeed.", "rankwise.", "lightning.", "pytorch_lightning.", "torch.nn.modules.", "torch._dynamo.")
 _LISTING = {"<lambda>", "_named_members", "named_parameters", "parameters"}
-_DISPATCHING = ("torch.overrides", "torch._tensor", "torch.utils._device")
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
 _NEED_NO_VALUES = (
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "get_device", "data_ptr"),
@@ -43,7 +41,7 @@ def install(module: nn.Module) -> None:
 
     # Compiled by itself, dynamo turns `kind.items(parameters)` into a call of this very function.
     for function in (items, _caller_is_user):
-        skip_code(function.__code__)
+        torch._dynamo.eval_frame.skip_code(function.__code__)
     listing = type(kind.__name__, (kind,), {"items": items, "__slots__": ()})
     for layer in module.modules():  # DeepSpeed makes these dictionaries, and parameters() has no hook
         layer._parameters.__class__ = listing
@@ -65,12 +63,7 @@ def _refuse_if_empty(
         used = args[:1]
     else:
         used = () if name.startswith(_NEED_NO_VALUES) else (*args, *kwargs.values())
-    empty = [
-        item
-        for value in used
-        for item in (value if isinstance(value, list | tuple) else (value,))
-        if not is_whole(item)
-    ]
+    empty = [each for each in operands(used) if not is_whole(each)]
     if empty and _caller_is_user():
         raise ConfigurationError(
             f"{name!r} was applied to a parameter of shape {tuple(empty[0].ds_shape)} from parameters(), which ZeRO "
@@ -86,6 +79,6 @@ def _caller_is_user() -> bool:
     frame: Any = sys._getframe(2)
     while True:
         source = str(frame.f_globals.get("__name__"))
-        if source not in _DISPATCHING and not (source == nn.Module.__module__ and frame.f_code.co_name in _LISTING):
+        if source not in DISPATCHING and not (source == nn.Module.__module__ and frame.f_code.co_name in _LISTING):
             return not source.startswith(_KNOW_OF_SHARDS)
         frame = frame.f_back

@@ -37,7 +37,7 @@ def engine_config(settings: Settings, dtype: torch.dtype, *, elements: int | Non
     config.setdefault("bf16", {})["enabled"] = dtype is torch.bfloat16
     config.setdefault(MICRO_BATCH, 1)
     config["gradient_clipping"] = 0  # DeepSpeed clips at 1.0 unless told otherwise
-    config["zero_allow_untested_optimizer"] = True  # it sees only our stand-in
+    config["zero_allow_untested_optimizer"] = True  # it sees only our ProxyOptimizer
     config["zero_force_ds_cpu_optimizer"] = False
     # DeepSpeed's throughput timer synchronises the GPU twice a step.
     config.setdefault("timers", {"throughput": {"enabled": "steps_per_print" in config}})

@@ -7,29 +7,31 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.deepspeed.compat import BORROWED, FROM_TORCH
 from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.settings import unknown
 
 
-def load(accelerator: str) -> Any:
+def load(accelerator: str) -> ModuleType:
     """The ``deepspeed`` module, which settles on one kind of device when it is first imported."""
     with _environment({"DS_ACCELERATOR": accelerator}):
         import deepspeed
 
+    BORROWED.require()
+    FROM_TORCH.require()
     found = deepspeed.get_accelerator().device_name()
     if found != accelerator:
         raise ConfigurationError(
             f"accelerator={accelerator!r}, but DeepSpeed was imported earlier and chose {found!r} for this process. "
             f"Set DS_ACCELERATOR={accelerator} before Python starts."
         )
-    return deepspeed
+    return deepspeed  # type: ignore[no-any-return]
 
 
 def validate(config: Config, source: str, accelerator: str) -> None:
@@ -56,11 +58,11 @@ def _fields_of(title: str, key: str) -> list[str]:
 
 
 @contextmanager
-def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterator[Any]:
+def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterator[ModuleType]:
     """The ``deepspeed`` module, set to use this rank's device and torch's default process group."""
     deepspeed = load(device.type)
     deepspeed.utils.logging.logger.setLevel(logging_level)
-    deepspeed.utils.logging.logger.addFilter(_is_not_about_the_stand_in)
+    deepspeed.utils.logging.logger.addFilter(_is_not_about_our_proxy)
     # DeepSpeed's own calls, about which a user can do nothing.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     # Otherwise the first distributed call compiles this for minutes.
@@ -77,7 +79,7 @@ def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterat
         yield deepspeed
 
 
-def _is_not_about_the_stand_in(record: logging.LogRecord) -> bool:
+def _is_not_about_our_proxy(record: logging.LogRecord) -> bool:
     return "ZeRO with an untested optimizer" not in str(record.msg)
 
 

@@ -27,7 +27,7 @@ class LossScale:
         self._clean_steps = 0
         self._live: Any = None
 
-    def follow(self, scaler: Any) -> None:
+    def bind(self, scaler: Any) -> None:
         """Exchange values with DeepSpeed's ``scaler`` from now on, or with none."""
         state = self.state_dict()
         self._live = None if self._fixed else scaler

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,15 +14,15 @@ from rankwise.checkpoints.state import TrainingState, place_moments
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
-from rankwise.strategies.deepspeed import empty_guard, mixed, traces
+from rankwise.strategies.deepspeed import compat, empty_guard, mixed
 from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
 from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.filling import engine_config
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
+from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
 from rankwise.strategies.deepspeed.settings import Settings
 from rankwise.strategies.deepspeed.state import ZeroState
-from rankwise.strategies.deepspeed.stepping import StandIn
 from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.mapped_weights import weights_on_cpu
@@ -34,7 +35,7 @@ class ZeroRun:
 
     def __init__(
         self,
-        deepspeed: Any,
+        deepspeed: ModuleType,
         module: nn.Module,
         optimizer: Optimizer | None,
         *,
@@ -55,12 +56,12 @@ class ZeroRun:
 
         self._weights = Weights(module, collective)
         sharder = make_sharder(deepspeed, self.config) if self._stage == 3 else None
-        self._weights.take_in(narrowed, sharder)
+        self._weights.load_from_module(narrowed, sharder)
         if sharder is not None and sharder.mem_efficient_linear:
             sharder._enable_mem_efficient_linear()
-        self.stand_in = StandIn(optimizer, trained, collective) if optimizer is not None else None
+        self.proxy = ProxyOptimizer(optimizer, trained, collective) if optimizer is not None else None
         self.engine = deepspeed.initialize(
-            model=module, optimizer=self.stand_in, config=self.config, dist_init_required=False
+            model=module, optimizer=self.proxy, config=self.config, dist_init_required=False
         )[0]
         self._in_step = False
         self._ignore_within_steps(self.engine, "_forward_prologue")
@@ -71,12 +72,12 @@ class ZeroRun:
         self._hooks = mixed.widen_norms(module) if narrowed else []
 
         partitions = self.gradients = None
-        if self.stand_in is not None:
+        if self.proxy is not None:
             partitions = (ParameterPartitions if self._stage == 3 else FlatPartitions)(self.engine, collective)
             self.gradients = ZeroGradients(partitions, names, collective, self._stage)
-            self.stand_in.follow(partitions, self.gradients)
-        self._weights.follow(self.engine, partitions)
-        self.state = ZeroState(module, self._weights, self.stand_in, self.gradients)
+            self.proxy.bind(partitions, self.gradients)
+        self._weights.bind(self.engine, partitions)
+        self.state = ZeroState(module, self._weights, self.proxy, self.gradients)
         if self._stage == 3:
             empty_guard.install(module)
 
@@ -106,23 +107,23 @@ class ZeroRun:
 
     def has_new_parameters(self) -> bool:
         """Whether fine-tuning has unfrozen, or added to the optimizer, something that DeepSpeed does not hold."""
-        stand_in = self.stand_in
-        return stand_in is not None and any(
-            parameter.requires_grad and not stand_in.holds(parameter) for parameter in parameters_of(stand_in.optimizer)
+        proxy = self.proxy
+        return proxy is not None and any(
+            parameter.requires_grad and not proxy.holds(parameter) for parameter in parameters_of(proxy.optimizer)
         )
 
     def step(self, options: dict[str, Any]) -> None:
-        assert self.gradients is not None and self.stand_in is not None
+        assert self.gradients is not None and self.proxy is not None
         if self.gradients.pending:
             self.gradients.expose(False)
             self._weights.adopt_edits()
-            self.stand_in.step_options = options
+            self.proxy.step_options = options
             self.engine.step()
         self.gradients.clear()
 
     def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
         """Leave an ordinary module, and return the state that can still be saved."""
-        module, stand_in = self._module, self.stand_in
+        module, proxy = self._module, self.proxy
         if self.gradients is not None:
             self.gradients.close()
         restore_classes(module.parameters())
@@ -134,26 +135,26 @@ class ZeroRun:
                 values = self._weights.collect(keep)
         elif communicate:
             values = self._weights.collect(lambda whole: whole.to(self._collective.device, copy=True))
-        if stand_in is not None:
-            stand_in.let_go(keep_moments=communicate)
+        if proxy is not None:
+            proxy.release(keep_moments=communicate)
         self.state.close()
         for hook in self._hooks:
             hook.remove()
         self.engine.destroy()
-        traces.clean_module(module)
-        self._weights.hand_back(values)
+        compat.clean_module(module)
+        self._weights.restore_module(values)
         if communicate and self._stage == 3:
             module.cpu()
-        if stand_in is None:
+        if proxy is None:
             return TrainingState(module)
         if communicate and not fits_one_rank:
-            return ZeroState(module, None, stand_in, None)
-        for group in stand_in.optimizer.param_groups if communicate else ():
-            for parameter in filter(stand_in.holds, group["params"]):
-                if moments := stand_in.read_moments(parameter):
+            return ZeroState(module, None, proxy, None)
+        for group in proxy.optimizer.param_groups if communicate else ():
+            for parameter in filter(proxy.holds, group["params"]):
+                if moments := proxy.read_moments(parameter):
                     like = torch.empty(0, dtype=torch.float32, device=parameter.device)
-                    stand_in.optimizer.state[parameter] = place_moments(moments, like, group)
-        return TrainingState(module, [stand_in.optimizer])
+                    proxy.optimizer.state[parameter] = place_moments(moments, like, group)
+        return TrainingState(module, [proxy.optimizer])
 
 
 def _trained_parameters(optimizer: Optimizer, names: dict[Tensor, str]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -198,5 +198,5 @@ def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def unknown(source: str, path: str, known: Any) -> ConfigurationError:
+def unknown(source: str, path: str, known: Iterable[str]) -> ConfigurationError:
     return ConfigurationError(f"{source} has the unknown key {path!r}. {suggest(path.rpartition('.')[2], known)}")

@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 from rankwise.checkpoints.state import Moments, PartitionedState
 from rankwise.strategies.deepspeed.building import is_sharded, whole_shape
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
-from rankwise.strategies.deepspeed.stepping import StandIn
+from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
 from rankwise.strategies.deepspeed.weights import Weights
 
 
 class ZeroState(PartitionedState):
-    """Whichever of ``weights``, ``stand_in`` and ``gradients`` is None is not partitioned."""
+    """Whichever of ``weights``, ``proxy`` and ``gradients`` is None is not partitioned."""
 
     def __init__(
-        self, module: nn.Module, weights: Weights | None, stand_in: StandIn | None, gradients: ZeroGradients | None
+        self, module: nn.Module, weights: Weights | None, proxy: ProxyOptimizer | None, gradients: ZeroGradients | None
     ) -> None:
-        super().__init__(module, [] if stand_in is None else [stand_in.optimizer])
-        self._weights, self._stand_in, self._gradients = weights, stand_in, gradients
+        super().__init__(module, [] if proxy is None else [proxy.optimizer])
+        self._weights, self._proxy, self._gradients = weights, proxy, gradients
         self._hooks = []
         for optimizer in self.optimizers:  # its own methods would otherwise silently save and load nothing
             self._hooks.append(optimizer.register_state_dict_post_hook(lambda own, _: self.optimizer_state(own)))
@@ -38,8 +38,8 @@ class ZeroState(PartitionedState):
         return saved | {"state": {}}
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-        if self._stand_in is not None:
-            self._stand_in.forget_moments()  # a parameter that had none when it was saved starts afresh
+        if self._proxy is not None:
+            self._proxy.forget_moments()  # a parameter that had none when it was saved starts afresh
         super().load_optimizer_state(optimizer, saved)
 
     def shape(self, parameter: Tensor) -> torch.Size:
@@ -61,13 +61,13 @@ class ZeroState(PartitionedState):
             self._weights.write(parameter, value)
 
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
-        if self._stand_in is not None and self._stand_in.holds(parameter):
-            return self._stand_in.read_moments(parameter)
+        if self._proxy is not None and self._proxy.holds(parameter):
+            return self._proxy.read_moments(parameter)
         return super().read_moments(optimizer, parameter)
 
     def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
-        if self._stand_in is not None and self._stand_in.holds(parameter):
-            self._stand_in.write_moments(parameter, moments)
+        if self._proxy is not None and self._proxy.holds(parameter):
+            self._proxy.write_moments(parameter, moments)
         else:  # frozen for now: whole, and not rounded to the dtype that it computes in
             optimizer.state[parameter] = dict(moments)
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -139,7 +140,7 @@ class DeepSpeed(Strategy):
 
     # Set-up and release.
 
-    def _deepspeed(self) -> AbstractContextManager[Any]:
+    def _deepspeed(self) -> AbstractContextManager[ModuleType]:
         return library.joined(self.device, self._logging_level)
 
     @contextmanager
@@ -201,7 +202,7 @@ class DeepSpeed(Strategy):
             self.wrapper, self.state, self.config = run.engine, run.state, run.config
             self.gradients = run.gradients or Gradients()
             if self.scaler is not None and optimizer is not None:
-                self.scaler.follow(run.engine.optimizer.loss_scaler)
+                self.scaler.bind(run.engine.optimizer.loss_scaler)
             return
         # Nothing is sharded at stage 0, nor at stages 1 and 2 without an optimizer, where DeepSpeed refuses to start.
         module.to(self.device)
@@ -223,7 +224,7 @@ class DeepSpeed(Strategy):
         run, self._run = self._run, None
         if run is not None:
             if self.scaler is not None:
-                self.scaler.follow(None)
+                self.scaler.bind(None)
             communicate = self.collective.is_open and (not failed or self.world_size == 1)
             self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
 
@@ -233,10 +234,10 @@ class DeepSpeed(Strategy):
         if self._run is None:
             return super().forward(function, *args, **kwargs)
         if torch.is_grad_enabled() and self._run.has_new_parameters():
-            self._take_in_new_parameters()
+            self._restart_with_new_parameters()
         return self._run.forward(function, *args, **kwargs)
 
-    def _take_in_new_parameters(self) -> None:
+    def _restart_with_new_parameters(self) -> None:
         if isinstance(self.gradients, ZeroGradients) and self.gradients.pending:
             raise ConfigurationError(
                 "Parameters were unfrozen between the backward passes of one step. DeepSpeed has to shard the model "
@@ -294,7 +295,7 @@ def _convert(module: nn.Module, dtype: torch.dtype) -> None:
         module.to(dtype=dtype)
 
 
-def _check_module(deepspeed: Any, module: nn.Module) -> None:
+def _check_module(deepspeed: ModuleType, module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ConfigurationError(

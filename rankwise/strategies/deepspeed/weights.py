@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective
-from rankwise.strategies.deepspeed import traces
+from rankwise.strategies.deepspeed import compat
 from rankwise.strategies.deepspeed.building import is_sharded, is_whole
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
 
@@ -29,13 +29,13 @@ class Weights:
         self._partitions: Partitions | None = None
         self._engine: Any = None
 
-    def take_in(self, dtype: torch.dtype | None, sharder: Any = None) -> None:
+    def load_from_module(self, dtype: torch.dtype | None, sharder: Any = None) -> None:
         """Give all ranks the values of rank zero, in ``dtype``. With a ``sharder``, each keeps only its part."""
         parameter: Any
         for parameter in self._dtypes:
             if is_sharded(parameter):
                 whole = _gathered(parameter).to(self._dtypes[parameter])
-                traces.clean_parameter(parameter)
+                compat.clean_parameter(parameter)
             else:
                 whole = parameter.data.to(self._collective.device).contiguous()
                 self._collective.broadcast_(whole)
@@ -48,7 +48,7 @@ class Weights:
             if sharder is not None:
                 sharder._convert_to_zero_parameters([parameter])
 
-    def follow(self, engine: Any, partitions: Partitions | None) -> None:
+    def bind(self, engine: Any, partitions: Partitions | None) -> None:
         """Put the unrounded values into the master copy that the engine has made."""
         self._engine, self._partitions = engine, partitions
         if partitions is not None:
@@ -111,13 +111,13 @@ class Weights:
         """A copy of every parameter, whole and in the user's dtype."""
         return {parameter: copy(self.read(parameter).to(dtype)) for parameter, dtype in self._dtypes.items()}
 
-    def hand_back(self, values: dict[Tensor, Tensor]) -> None:
+    def restore_module(self, values: dict[Tensor, Tensor]) -> None:
         """Make ordinary parameters again. Those without a value stay as good as they can be without other ranks."""
         for parameter, dtype in self._dtypes.items():
             parameter.grad = None
             if parameter in values or not is_sharded(parameter):
                 parameter.data = values[parameter] if parameter in values else parameter.data.to(dtype, copy=True)
-                traces.clean_parameter(parameter)
+                compat.clean_parameter(parameter)
 
 
 def _gathered(parameter: Any) -> Tensor:

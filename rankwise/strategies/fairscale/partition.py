@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from rankwise.collectives import Collective
 from rankwise.containers import to_device
 from rankwise.strategies.fairscale.gradients import OwnedGradients
 from rankwise.strategies.gradients import parameters_of, used_on_any_rank
+
+if TYPE_CHECKING:
+    from fairscale.optim import OSS
 
 # Over all owners. Small gradients travel together in buckets, which every rank keeps allocated.
 _BUCKET_ELEMENTS = 2**24
@@ -29,8 +32,8 @@ class Partition:
         self.owners: dict[Tensor, int] = {}
         self.gradients = OwnedGradients(self.owners, collective)
         self._collective, self._optimizers = collective, optimizers
-        self._shards: list[Any] = []
-        self._shard_of: dict[Tensor, Any] = {}
+        self._shards: list[OSS] = []
+        self._shard_of: dict[Tensor, OSS] = {}
         self._reducer: Any = None
         self._parameters: list[Tensor] = []
         """In the reducer's order."""
@@ -107,7 +110,7 @@ class Partition:
         self._undo_mean()
         self._add_new_parameters()
 
-    def _undo_mean(self, *_: Any) -> None:
+    def _undo_mean(self, *_: object) -> None:
         """A gradient that was reduced and not zeroed becomes the ranks' sum, since it is about to be divided again."""
         self.gradients.withdraw()
         for parameter in self._reduced:

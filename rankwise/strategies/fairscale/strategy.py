@@ -16,6 +16,7 @@ from rankwise.containers import map_tensors
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
+from rankwise.strategies.fairscale.compat import BORROWED
 from rankwise.strategies.fairscale.gradients import OwnedGradients
 from rankwise.strategies.fairscale.partition import Partition
 from rankwise.strategies.gradients import parameters_of
@@ -50,6 +51,7 @@ class FairScale(Strategy):
         self.find_unused_parameters = find_unused_parameters
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        BORROWED.require()
         super().prepare(module, make_optimizers)
         refuse_optimizers(self.optimizers, (LBFGS,), self.plan.strategy)
         for name, layer in module.named_modules():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -13,10 +14,12 @@ from rankwise.strategies.fsdp.state import local
 
 @contextmanager
 def data_assignment_refused(module: nn.Module) -> Iterator[None]:
-    """Copying the value in would be wrong too: code that swaps weights expects the old tensor to survive."""
+    """Copying the value in would be wrong too: code that swaps weights expects the old tensor to survive.
+
+    The class itself is patched, because torch's dispatch and fast kernels do not take a subclass of ``DTensor``.
+    """
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     stock: Any = DTensor.data
-    dtensor: Any = DTensor
 
     def assign(parameter: Tensor, value: Tensor) -> None:
         # `p.data -= x` assigns too, but the tensor that it has just changed in place.
@@ -27,12 +30,5 @@ def data_assignment_refused(module: nn.Module) -> Iterator[None]:
             )
         stock.__set__(parameter, value)
 
-    overridden = "data" in vars(DTensor)
-    dtensor.data = property(stock.__get__, assign)
-    try:
+    with patch.object(DTensor, "data", property(stock.__get__, assign)):
         yield
-    finally:
-        if overridden:
-            dtensor.data = stock
-        else:
-            del dtensor.data

@@ -47,7 +47,7 @@ class Materialiser:
         tensors = _own_tensors(module)
         empty = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
         for name, tensor in tensors.items():
-            # Tensors that have values, such as one tied to an earlier layer, keep them: the layer resets a stand-in.
+            # Tensors that have values, such as one tied to an earlier layer, keep them: the layer resets a dummy.
             setattr(module, name, _unset_like(tensor))
         with torch.no_grad():
             if self._initialiser is not None:

@@ -17,9 +17,9 @@ from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import replicas
+from rankwise.strategies.fsdp.compat import ModuleChanges
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
 from rankwise.strategies.fsdp.state import whole
-from rankwise.strategies.fsdp.traces import Traces
 from rankwise.strategies.mapped_weights import weights_on_cpu
 
 
@@ -54,9 +54,9 @@ class ShardedModel:
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
         ]
         self._own_forwards = {layer: vars(layer).get("forward") for layer in recomputed}
-        self._traces = Traces()
+        self._changes = ModuleChanges()
         root = Root(module)
-        with self._traces.recording(root):
+        with self._changes.recording(root):
             for layer in recomputed:  # in place of torch's wrapper module, which would rename the parameters
                 vars(layer)["forward"] = partial(_recomputed, layer.forward)
             for layer in _children_first(module, set()):
@@ -110,7 +110,7 @@ class ShardedModel:
                 original.grad = None
         for owner, name, original in self._places:
             setattr(owner, name, original)
-        self._traces.remove()
+        self._changes.undo()
         for layer, forward in self._own_forwards.items():
             if forward is not None:  # torch.compile leaves one on the instance
                 vars(layer)["forward"] = forward

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import Moments, PartitionedState, place_moments
+from rankwise.checkpoints.state import Moments, PartitionedState, group_of, place_moments
 from rankwise.collectives import Collective
 from rankwise.strategies.gradients import Gradients, Pieces, dense_values
 
@@ -68,10 +68,9 @@ class ShardedState(PartitionedState):
         if not isinstance(parameter, DTensor):
             super().write_moments(optimizer, parameter, moments)
             return
-        group = next(group for group in optimizer.param_groups if any(parameter is p for p in group["params"]))
         arrays = {key: value for key, value in moments.items() if getattr(value, "shape", None) == parameter.shape}
         counters = {key: value for key, value in moments.items() if key not in arrays}
-        placed = place_moments(counters, local(parameter), group)
+        placed = place_moments(counters, local(parameter), group_of(optimizer, parameter))
         placed |= {key: _spread_like(parameter, value) for key, value in arrays.items()}
         optimizer.state[parameter] = {key: placed[key] for key in moments}
 

@@ -24,7 +24,7 @@ from rankwise.rank_zero import rank_zero_warn
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
-from rankwise.strategies.fsdp import meta, policies
+from rankwise.strategies.fsdp import compat, meta, policies
 from rankwise.strategies.fsdp.assignment import data_assignment_refused
 from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.second_order import SecondOrder
@@ -134,6 +134,7 @@ class FSDP(Strategy):
         return meta.parameters_on_meta(self.param_init_fn) if self.meta_init else nullcontext()
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        compat.BORROWED.require()
         _refuse_unshardable(module)
         self.precision.convert_module(module)
         # A manual step updates weights between its forward passes, so there each submodule call is a pass of its own.
@@ -267,7 +268,7 @@ class FSDP(Strategy):
 
 
 @lru_cache(maxsize=1)
-def _mesh(world: Any, device_type: str, shard_size: int) -> DeviceMesh:
+def _mesh(world: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
     """Cached, because each mesh opens process groups that nothing closes."""
     if shard_size == world.size():
         return init_device_mesh(device_type, (shard_size,), mesh_dim_names=("shard",))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import Moments, place_moments
+from rankwise.checkpoints.state import Moments, group_of, place_moments
 from rankwise.collectives import Collective
 from rankwise.errors import CheckpointError, ConfigurationError
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
@@ -22,7 +22,7 @@ _SCALARS = {"step", "eta", "mu", "mu_product"}
 _ON_DISK = "on disk"
 
 
-class StandIn(Optimizer):
+class ProxyOptimizer(Optimizer):
     """What DeepSpeed takes for the optimizer, and flattens. Its step runs the user's, on one slice a parameter.
 
     Given the user's optimizer itself, DeepSpeed would replace its parameters by one flat tensor a group. Those share
@@ -37,7 +37,7 @@ class StandIn(Optimizer):
         self._moments: dict[Tensor, Moments] = {parameter: {} for parameter in parameters}
         self._stepping = False
 
-    def follow(self, partitions: Partitions, gradients: ZeroGradients) -> None:
+    def bind(self, partitions: Partitions, gradients: ZeroGradients) -> None:
         self._partitions: Partitions | None = partitions
         self._gradients: ZeroGradients | None = gradients
         self._parts, self._device = partitions.parts, partitions.blocks[0].device
@@ -138,10 +138,9 @@ class StandIn(Optimizer):
                     f"The optimizer's {key!r} has shape {tuple(value.shape)} for a parameter of shape "
                     f"{tuple(part.shape)}, so ZeRO cannot shard it. Check that it is this model's and optimizer's."
                 )
-        group = next(group for group in self.optimizer.param_groups if any(parameter is p for p in group["params"]))
         like = torch.empty(0, dtype=torch.float32, device=self._device)
         with self._opened(part, write=True):
-            self._store(parameter, place_moments(own, like, group))
+            self._store(parameter, place_moments(own, like, group_of(self.optimizer, parameter)))
 
     def forget_moments(self) -> None:
         self._moments = {parameter: {} for parameter in self._moments}
@@ -152,7 +151,7 @@ class StandIn(Optimizer):
             if moments := self.optimizer.state.pop(parameter, None):
                 self.write_moments(parameter, moments)
 
-    def let_go(self, *, keep_moments: bool) -> None:
+    def release(self, *, keep_moments: bool) -> None:
         """Forget the engine. This rank's moments can stay readable, in CPU memory."""
         self._guard.remove()
         for parameter, part in self._parts.items() if keep_moments else ():

@@ -1,4 +1,4 @@
-"""torch's DistributedDataParallel."""
+"""The DDP strategy."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.checkpoints.state import TrainingState
+from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.collectives.shared_memory_hook import BucketAverager
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
+from rankwise.strategies.ddp.compat import BORROWED
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.needs import Needs
@@ -57,6 +59,7 @@ class DDP(Strategy):
         super().__init__(**options)
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
+        BORROWED.require()
         self.precision.convert_module(module)
         module.to(self.device)
         self.optimizers = make_optimizers()  # first: their number decides on unused parameters; they may freeze some
@@ -87,7 +90,7 @@ class DDP(Strategy):
         return wrapper
 
     @property
-    def _shared_memory(self) -> Any:
+    def _shared_memory(self) -> SharedMemory | None:
         return getattr(self.collective, "shared", None) if self.device.type == "cpu" else None
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

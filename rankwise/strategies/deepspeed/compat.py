@@ -1,0 +1,82 @@
+"""The private names that we use, and what DeepSpeed leaves on a model after ``destroy()``, which breaks pickling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
+
+_ZERO = "deepspeed.runtime.zero"
+BORROWED = Borrowed(
+    "deepspeed",
+    ("0.20.3", "0.20"),
+    {
+        "deepspeed:DeepSpeedEngine": """_forward_prologue _forward_epilogue _backward_prologue _backward_epilogue
+            _running_engine_backward""",
+        "deepspeed.ops": "__compatible_ops__",
+        "deepspeed.utils.groups": "_WORLD_GROUP",
+        "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter",
+        f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": """single_partition_of_fp32_groups partition_size
+            round_robin_bit16_groups round_robin_bit16_offsets parallel_partitioned_bit16_groups averaged_gradients
+            all_grad_tensors setup_buckets reset_cpu_buffers finalize_gradient_accumulation_boundary
+            clear_backward_seen_flag _wait_for_offload_copies _release_preflattened_grad_buffers
+            _offload_accumulated_param_ids _offload_partition_only_param_ids _offload_unpublished_param_ids""",
+        f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3": """fp32_partitioned_groups_flat fp16_groups grad_position
+            parameter_offload finalize_gradient_accumulation_boundary _swappable_optimizer_subgroup
+            _optimizer_states_and_gradient_swap_in _writeback_swap_state _fill_missing_grad_partitions
+            __param_id_to_grad_partition""",
+        f"{_ZERO}.partition_parameters:Init": """_post_init_method _convert_to_zero_parameters linear_bk
+            _enable_mem_efficient_linear ds_id ds_shape ds_status ds_tensor ds_numel""",
+        f"{_ZERO}.parameter_offload": "ZeROOrderedDict",
+        f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": "reset_step",
+        f"{_ZERO}.linear": "zero3_linear_wrap",
+        f"{_ZERO}.utils": "os",
+    },
+)
+FROM_TORCH = Borrowed(
+    "torch",
+    TESTED_TORCH,
+    {
+        "torch._C": "_storage_Use_Count DisableTorchFunctionSubclass",
+        "torch:UntypedStorage": "_cdata",
+        "torch:Tensor": "_version",
+        "torch.nn:Module": "_parameters _buffers",
+        "torch._dynamo.eval_frame": "skip_code",
+        "torch.ops:mkldnn": "_is_mkldnn_fp16_supported",
+    },
+)
+_ON_PARAMETERS = {
+    *("all_gather", "all_gather_coalesced", "partition", "reduce_gradients_at_owner", "partition_gradients"),
+    *("aligned_size", "padding_size", "partition_numel", "item", "convert_to_zero_parameters", "nvme_swapper"),
+    *("is_external_param", "grad_accum", "param_idx_in_group", "grad_reduced", "_z3_optimizer", "_zero_optimizer"),
+    *("_hp_mapping", "_dp_group", "_index_in_param_group", "load_hp_checkpoint_state"),
+    *("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad"),
+}
+_ON_MODULES = {
+    *("ds_id", "ds_recompute_parameters", "ds_grads_remaining", "ds_inflight_param_registry", "ds_model_granularity"),
+    *("ds_external_parameters", "all_parameters", "_external_params", "_original_parameters"),
+    *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"),
+}
+
+
+def clean_parameter(parameter: Tensor) -> None:
+    attributes = vars(parameter)
+    for name in [name for name in attributes if name in _ON_PARAMETERS or name.startswith(("ds_", "_ds_"))]:
+        del attributes[name]
+
+
+def clean_module(module: nn.Module) -> None:
+    from deepspeed.runtime.zero import linear, parameter_offload, partition_parameters
+
+    for layer in module.modules():
+        attributes: dict[str, Any] = vars(layer)
+        if isinstance(attributes["_parameters"], parameter_offload.ZeROOrderedDict):
+            attributes["_parameters"] = dict(attributes["_parameters"].items())
+            for name in _ON_MODULES:
+                attributes.pop(name, None)
+    # Stage 3 replaces this for the whole process.
+    if torch.nn.functional.linear is linear.zero3_linear_wrap:
+        torch.nn.functional.linear = partition_parameters.InsertPostInitMethodToModuleSubClasses.linear_bk

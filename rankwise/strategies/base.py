@@ -29,7 +29,7 @@ from rankwise.strategies.batch_norm import synchronised_batch_norm
 from rankwise.strategies.engine import Engine, MakeOptimizers
 from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.handle import ModelHandle
-from rankwise.strategies.joining import as_rank
+from rankwise.strategies.joining import as_rank, placed
 from rankwise.strategies.needs import Workload
 from rankwise.strategies.stepper import Stepper
 
@@ -51,15 +51,18 @@ class Strategy(Engine):
         if not self._announced and self.rank == 0:
             rank_zero_info("%s", self.plan.describe(self.notes()))
         self._announced = True
-        return cast(T, self.make_launcher().launch(self.plan, partial(self._run_rank, function, args, kwargs)))
+        return self.make_launcher().launch(self.plan, partial(self._run_rank, function, args, kwargs))
 
     def _run_rank(
         self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], rendezvous: Rendezvous
     ) -> T:
-        plan, rendezvous = self.plan, self.find_seat(rendezvous)
+        rendezvous = self.find_seat(rendezvous)
+        self._plan = plan = placed(self.plan, rendezvous)
         try:
             with as_rank(plan, rendezvous) as device:
                 self._stand_alone(replace(plan.layout, topology=rendezvous.layout.topology), device)
+                if plan.remote:  # torch turns a scaler off when it is made in a caller that lacks the device
+                    self.scaler = self._make_scaler()
                 splits_batch = type(self).take_share is not Engine.take_share
                 self.context = self.context.joined(self.open_collective(rendezvous), splits_batch=splits_batch)
                 self.feed.rebind(self.context)

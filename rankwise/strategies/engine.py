@@ -22,7 +22,7 @@ from rankwise.context import RankContext
 from rankwise.data import Feed
 from rankwise.data.fillers import metrics_untouched
 from rankwise.errors import ConfigurationError
-from rankwise.launchers import LAUNCHERS, Launcher
+from rankwise.launchers import Launcher, launcher_named
 from rankwise.options import Options
 from rankwise.plan import Plan
 from rankwise.precision import Precision
@@ -92,11 +92,14 @@ class Engine:
         self.optimizers: list[Optimizer] = []
         self.schedulers: list[Any] = []
         """Schedulers that the strategy's own settings define. The loop steps them after each optimizer step."""
-        self.scaler: Any = self.precision.make_scaler(self.device)
+        self.scaler: Any = self._make_scaler()
         """Has ``state_dict`` and ``load_state_dict`` in ``GradScaler``'s layout, or is None."""
         self.syncing = True
         """False inside ``accumulate()``."""
         self._on_detach = ExitStack()
+
+    def _make_scaler(self) -> object:
+        return self.precision.make_scaler(self.device)
 
     # Where this rank is.
 
@@ -151,7 +154,7 @@ class Engine:
         return {}
 
     def make_launcher(self) -> Launcher:
-        return LAUNCHERS[self.plan.launcher]()
+        return launcher_named(self.plan.launcher)
 
     def find_seat(self, seat: Rendezvous) -> Rendezvous:
         """The first thing that a rank runs. An engine with its own rendezvous learns rank zero's address here."""

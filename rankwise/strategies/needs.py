@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rankwise import builtin
+
 
 @dataclass(frozen=True, kw_only=True)
 class Package:
@@ -25,8 +27,8 @@ class Needs:
     """Whether it also runs on accelerators that others register."""
     precisions: tuple[str, ...] | None = None
     """The precisions that it implements. None means all."""
-    launchers: tuple[str, ...] = ("subprocess", "spawn", "fork")
-    """How it can start local ranks, its default first."""
+    launchers: tuple[str, ...] = (*builtin.LAUNCHERS, "*")
+    """How it can start ranks, its default first. "*" stands for every launcher that others register."""
     packages: tuple[Package, ...] = ()
     several_devices: bool = True
     several_nodes: bool = True

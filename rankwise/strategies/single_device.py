@@ -12,7 +12,7 @@ class SingleDevice(Strategy):
     needs = Needs(
         distributed_type="single_device",
         accelerators=("cuda", "mps", "cpu"),
-        launchers=("in_process", "spawn", "fork"),
+        launchers=("in_process", "spawn", "fork", "*"),
         several_devices=False,
         several_nodes=False,
     )

@@ -133,10 +133,8 @@ class DeepSpeed(Strategy):
             facts.append("overlap_comm applies from stage 2 on")
         return {"ZeRO": ", ".join(facts)}
 
-    def _start_over(self, plan: Plan) -> None:
-        super()._start_over(plan)
-        self.scaler = mixed.make_scaler(self._settings, self.precision, self.device)
-        self._run = self._reducer = None
+    def _make_scaler(self) -> object:
+        return mixed.make_scaler(self._settings, self.precision, self.device)
 
     # Set-up and release.
 
@@ -158,6 +156,7 @@ class DeepSpeed(Strategy):
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         settings, workload = self._settings, self.workload
+        self._run = self._reducer = None  # a copy of a strategy at work has the original's
         with self._deepspeed() as deepspeed:
             deepspeed.checkpointing.configure(None, deepspeed_config=filling.engine_config(settings, torch.float32))
             _check_module(deepspeed, module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ from rankwise.collectives.torch_group import TorchCollective
 from rankwise.containers import map_tensors
 
 T = TypeVar("T")
+Step = Literal["training", "evaluation"]
 GraphReduce = Callable[[Sequence[Tensor], str], list[Tensor]]
 """Adds an all-reduce of several tensors to the pending graph, and returns its results."""
 _XLA_OPERATIONS = {"sum": "sum", "min": "min", "max": "max", "product": "mul"}
+_GRAPH_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # TPUs are known to refuse 64-bit all-reduces
 
 
 class XLACollective(TorchCollective):
-    """Inside a step, floating-point XLA tensors are reduced by XLA, as part of the step's graph.
+    """Inside a step, XLA tensors of 16-bit and 32-bit floats are reduced by XLA, as part of the step's graph.
 
     Everything else goes through the host, at once. A collective in a graph runs only when its result is read, so
     outside a step, where rank zero alone may read it, it would hang.
@@ -29,28 +31,37 @@ class XLACollective(TorchCollective):
     def __init__(self, device: torch.device, gloo_group: Any, graph_reduce: GraphReduce | None) -> None:
         super().__init__(device, gloo_group)
         self._graph_reduce = graph_reduce
-        self._in_step = False
+        self._step: Step | None = None
+        self._held: list[Tensor] = []
         # Data, not constants, so that all ranks compile the same program.
         self._is_rank = (torch.arange(self.size, device="cpu") == self.rank).to(device)
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
-        previous, self._in_step = self._in_step, True
+    def in_step(self, step: Step) -> Iterator[None]:
+        previous, self._step = self._step, step
         try:
             yield
         finally:
-            self._in_step = previous
+            self._step = previous
+
+    def end_graph(self) -> None:
+        import torch_xla
+
+        torch_xla.sync()
+        self._held.clear()
 
     def all_reduce_many(self, tensors: Sequence[Tensor], op: str) -> list[Tensor]:
-        """The reductions of floating-point XLA tensors. Only where XLA cannot reach the others does the graph end."""
-        if self._graph_reduce is not None:
-            return self._graph_reduce(tensors, op)
+        """The reductions of XLA tensors. The graph ends only for those that XLA cannot carry to the other ranks."""
 
         def through_host(flat: Tensor) -> Tensor:
             self.reduce_(flat, op)
             return flat
 
-        return [result.to(self.device) for result in as_one_tensor(through_host, self._fetch(tensors))]
+        fetched = self._fetch([tensor for tensor in tensors if not self._xla_carries(tensor)])
+        from_host = (result.to(self.device) for result in as_one_tensor(through_host, fetched))
+        carried = [tensor for tensor in tensors if self._xla_carries(tensor)]
+        from_graph = iter(self._graph_reduce(carried, op) if carried and self._graph_reduce else ())
+        return [next(from_graph if self._xla_carries(tensor) else from_host) for tensor in tensors]
 
     def broadcast_many(self, tensors: Sequence[Tensor], src: int = 0) -> list[Tensor]:
         return self.all_reduce_many([torch.where(self._is_rank[src], tensor, 0) for tensor in tensors], "sum")
@@ -64,24 +75,34 @@ class XLACollective(TorchCollective):
 
     def _all_reduce(self, tensor: Tensor, op: str) -> None:
         if self._joins_graph(tensor):
-            tensor.copy_(self.all_reduce_many([tensor], op)[0])
+            tensor.copy_(self._run_on_every_rank(self.all_reduce_many([tensor], op)[0]))
         else:
             self._on_host(tensor, partial(super()._all_reduce, op=op))
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         if self._joins_graph(tensor):
             own_row = torch.where(self._is_rank.view(-1, *[1] * tensor.dim()), tensor.unsqueeze(0), 0)
-            return self.all_reduce_many([own_row], "sum")[0]
+            return self._run_on_every_rank(self.all_reduce_many([own_row], "sum")[0])
         return super()._all_gather(self._fetch([tensor])[0]).to(tensor.device)
 
     def _broadcast(self, tensor: Tensor, src: int) -> None:
         if self._joins_graph(tensor):
-            tensor.copy_(self.broadcast_many([tensor], src)[0])
+            tensor.copy_(self._run_on_every_rank(self.broadcast_many([tensor], src)[0]))
         else:
             self._on_host(tensor, partial(super()._broadcast, src=src))
 
     def _joins_graph(self, tensor: Tensor) -> bool:
-        return self._in_step and is_xla(tensor) and tensor.is_floating_point() and self._graph_reduce is not None
+        return self._step is not None and self._xla_carries(tensor)
+
+    def _xla_carries(self, tensor: Tensor) -> bool:
+        return self._graph_reduce is not None and is_xla(tensor) and tensor.dtype in _GRAPH_DTYPES
+
+    def _run_on_every_rank(self, result: Tensor) -> Tensor:
+        """XLA computes only live tensors, so a rank that dropped ``result`` would leave the others waiting."""
+        self._held.append(result.clone())  # the caller may overwrite its own
+        if self._step == "evaluation":  # then one rank alone may even read it. In training, a cut would cost memory.
+            self.end_graph()
+        return result
 
     def _on_host(self, tensor: Tensor, change: Callable[[Tensor], None]) -> None:
         (staged,) = self._fetch([tensor])
@@ -89,13 +110,10 @@ class XLACollective(TorchCollective):
         if is_xla(tensor):
             tensor.copy_(staged)
 
-    @staticmethod
-    def _fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not any(is_xla(tensor) for tensor in tensors):
             return list(tensors)
-        import torch_xla
-
-        torch_xla.sync()  # else each copy would compute what is pending, and forget it
+        self.end_graph()  # else each copy would compute what is pending, and forget it
         return [tensor.detach().cpu() for tensor in tensors]
 
 

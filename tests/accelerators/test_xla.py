@@ -1,5 +1,7 @@
 """Planning for TPUs, whose PCI entries are faked, and for XLA's CPU devices. None of it needs torch-xla."""
 
+import os
+
 import pytest
 
 from rankwise.accelerators import xla
@@ -12,7 +14,7 @@ V3, V4, NETWORK_CARD = "0x0027", "0x005e", "0x0042"
 
 @pytest.fixture
 def plug_in(tmp_path, monkeypatch):
-    for name in ("PJRT_DEVICE", "CPU_NUM_DEVICES"):
+    for name in ("PJRT_DEVICE", "CPU_NUM_DEVICES", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(xla, "_PCI_DEVICES", tmp_path)
 
@@ -91,3 +93,53 @@ def test_other_pjrt_platforms_are_refused(plug_in, monkeypatch):
 
     with pytest.raises(ConfigurationError, match="PJRT_DEVICE='NEURON'"):
         plan(accelerator="xla")
+
+
+@pytest.mark.parametrize(
+    ("chip", "env", "chips_of_ranks"),
+    [
+        (V4, {}, "0123"),
+        (V4, {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}, "0"),
+        (V3, {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "2"}, "22"),
+        (V4, {"TPU_PROCESS_BOUNDS": "1,1,1"}, "0"),
+        (V4, {"TPU_VISIBLE_CHIPS": "3"}, "3"),
+        (V4, {"TPU_PROCESS_BOUNDS": "1,2,1", "TPU_VISIBLE_CHIPS": "2, 3"}, "23"),
+        (V4, {"TPU_VISIBLE_CHIPS": "0,1,2,3"}, "0123"),
+        (V4, {"TPU_PROCESS_BOUNDS": "2,2,4"}, "0123"),
+    ],
+)
+def test_torch_xlas_variables_choose_the_chips(plug_in, chip, env, chips_of_ranks):
+    plug_in(*[chip] * 4)
+    os.environ.update(env)
+
+    found = plan()
+
+    tpu = found.parts.accelerator
+    given = [tpu.variables_for(index // tpu.chips[0], alone=False) for index in found.devices]
+    assert given == [{"TPU_VISIBLE_CHIPS": number} for number in chips_of_ranks]
+
+
+def test_another_launcher_may_name_each_processs_own_chip(plug_in):
+    plug_in(*[V4] * 4)
+    os.environ.update(TPU_PROCESS_BOUNDS="2,2,1", TPU_VISIBLE_CHIPS="2")
+
+    found = plan(TORCHRUN | {"RANK": "2", "LOCAL_RANK": "2", "WORLD_SIZE": "4"})
+
+    assert (found.world_size, found.parts.accelerator.variables_for(2, alone=False)) == (4, {"TPU_VISIBLE_CHIPS": "2"})
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"TPU_PROCESS_BOUNDS": "2,2,1", "TPU_VISIBLE_CHIPS": "0"}, "too few chips for 4 processes"),
+        ({"TPU_VISIBLE_CHIPS": "0,1"}, "2 of 4 chips.*Set TPU_PROCESS_BOUNDS"),
+        ({"TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1"}, "gives a process several chips"),
+        ({"TPU_PROCESS_BOUNDS": "2x2"}, "TPU_PROCESS_BOUNDS='2x2' is not a list of numbers"),
+    ],
+)
+def test_variables_under_which_ranks_would_hang_are_refused(plug_in, env, message):
+    plug_in(*[V4] * 4)
+    os.environ.update(env)
+
+    with pytest.raises(ConfigurationError, match=message):
+        plan()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.rendezvous import Rendezvous
-from rankwise.collectives.xla import GraphReduce, ReduceOverThreads, XLACollective, reduce_over_tpus
+from rankwise.collectives.xla import GraphReduce, ReduceOverThreads, Step, XLACollective, reduce_over_tpus
 from rankwise.collectives.xla_group import join_hosts
 from rankwise.errors import ConfigurationError
 from rankwise.launchers import Launcher
@@ -32,7 +32,7 @@ class XLA(OnXLA):
         **options: The options of every strategy.
     """
 
-    needs = replace(OnXLA.needs, launchers=("spawn", "fork"))
+    needs = replace(OnXLA.needs, launchers=("spawn", "fork", "*"))
 
     def __init__(self, *, threads: bool | None = None, debug: bool = False, **options: Any) -> None:
         if not isinstance(threads, bool | None):
@@ -52,7 +52,9 @@ class XLA(OnXLA):
                 f"threads={self.threads}, but this TPU has {chips[0]} device(s) a chip, and a chip takes one process. "
                 "Drop threads=."
             )
-        if threaded and plan.launcher not in self.needs.launchers:
+        if not plan.layout.external:  # another launcher may have named each process's own chip
+            runtime.accelerator_of(plan).check_a_chip_each(len(plan.devices))
+        if threaded and plan.launcher in ("external", "subprocess"):
             raise ConfigurationError(
                 f"These XLA replicas are threads, but {plan.cluster} has started a process for each. "
                 "Start one process a node, and let rankwise start the replicas."
@@ -73,22 +75,28 @@ class XLA(OnXLA):
         runtime.open_device(self.plan, self.topology, ranks_per_process=self._ranks_per_process(self.plan))
         if self.world_size == 1:
             return SerialCollective(self.device)
-        graph_reduce: GraphReduce | None = None
-        if runtime.accelerator_of(self.plan).chips:
-            graph_reduce = reduce_over_tpus
-        elif seat.is_thread:
-            graph_reduce = ReduceOverThreads(self.world_size, self.device)
-        return XLACollective(self.device, join_hosts(seat, self.plan.options.timeout), graph_reduce)
+        return XLACollective(self.device, join_hosts(seat, self.plan.options.timeout), self._graph_reduce(seat))
 
-    def _in_step(self) -> AbstractContextManager[None]:
-        return self.collective.in_step() if isinstance(self.collective, XLACollective) else nullcontext()
+    def _graph_reduce(self, seat: Rendezvous) -> GraphReduce | None:
+        if runtime.accelerator_of(self.plan).chips:
+            return reduce_over_tpus
+        return ReduceOverThreads(self.world_size, self.device) if seat.is_thread else None
+
+    def end_graph(self) -> None:
+        if isinstance(self.collective, XLACollective):
+            self.collective.end_graph()
+        else:
+            super().end_graph()
+
+    def _in_step(self, step: Step) -> AbstractContextManager[None]:
+        return self.collective.in_step(step) if isinstance(self.collective, XLACollective) else nullcontext()
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._in_step():
+        with self._in_step("training" if torch.is_grad_enabled() else "evaluation"):
             return super().forward(function, *args, **kwargs)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        with self._in_step():
+        with self._in_step("training"):
             super().run_backward(loss, differentiate)
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:

@@ -1,7 +1,10 @@
 """Opening torch-xla's runtime, which a process can do once, for one set of devices."""
 
 import os
+import sys
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
@@ -11,14 +14,35 @@ from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 from rankwise.strategies.xla.counters import create_host_counters
 
+# The runtime belongs to the process, so these do too. Ranks may be its threads, or its forks.
 _opening = threading.Lock()
-_opened_by: set[int] = set()
+_opened_devices: dict[int, int] = {}  # by process id
+_TOPOLOGY_VARIABLES = ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS")
 
 
 def accelerator_of(plan: Plan) -> TPU:
     accelerator = plan.parts.accelerator
     assert isinstance(accelerator, TPU)
     return accelerator
+
+
+def check_chips_are_free(plan: Plan) -> None:
+    """A process keeps the TPU chips that it has opened until it ends, and cannot open others."""
+    chips, torch_xla = accelerator_of(plan).chips, sys.modules.get("torch_xla")
+    if not chips or torch_xla is None or not torch_xla._XLAC._xla_runtime_is_initialized():
+        return
+    if plan.launcher not in ("in_process", "subprocess", "external"):
+        raise ConfigurationError(
+            f"strategy={plan.strategy!r} starts new processes, but this one holds a TPU chip already: it has run on "
+            "one device, or used an XLA tensor. Pass launcher='spawn' to the earlier run too, and keep tensors on the "
+            "CPU outside the runs. In a notebook, restart the kernel first."
+        )
+    opened = _opened_devices.get(os.getpid(), 0)
+    if plan.world_size == 1 and plan.devices[0] // chips[0] != opened // chips[0]:
+        raise ConfigurationError(
+            f"devices={list(plan.devices)}, but this process has opened the TPU chip of device {opened}, and cannot "
+            f"open another. Pass devices=[{opened}], or launcher='spawn' to every run."
+        )
 
 
 def open_device(plan: Plan, topology: Topology, *, ranks_per_process: int) -> None:
@@ -29,11 +53,11 @@ def open_device(plan: Plan, topology: Topology, *, ranks_per_process: int) -> No
         import torch_xla
 
         device = accelerator.device(index)
-        if os.getpid() not in _opened_by:
+        if os.getpid() not in _opened_devices:
             _open_runtime(plan, topology, ranks_per_process)
             if ranks_per_process > 1:
                 create_host_counters(device)
-            _opened_by.add(os.getpid())
+            _opened_devices[os.getpid()] = index
         torch_xla._XLAC._xla_set_default_device(str(device))
         torch_xla.manual_seed(torch.initial_seed() % 2**63, str(device))  # torch.manual_seed does not reach XLA
 
@@ -49,9 +73,24 @@ def _open_runtime(plan: Plan, topology: Topology, ranks_per_process: int) -> Non
                 "XLA. Keep tensors on the CPU until training starts, also at the top level of the script."
             )
     elif chips:
-        _open_tpus(topology, plan.devices[topology.local_rank] // chips[0], ranks_per_process)
+        chip, alone = plan.devices[topology.local_rank] // chips[0], topology.world_size == ranks_per_process
+        with _topology_variables(accelerator_of(plan).variables_for(chip, alone=alone)):
+            _open_tpus(topology, chip, ranks_per_process)
     else:
         _open_cpus(topology, ranks_per_process)
+
+
+@contextmanager
+def _topology_variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Only while the runtime opens: a later plan would take ours, and torch-xla's, for the user's choice of chips."""
+    before = {name: os.environ[name] for name in _TOPOLOGY_VARIABLES if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in _TOPOLOGY_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _open_tpus(topology: Topology, chip: int, ranks_per_process: int) -> None:
@@ -59,7 +98,6 @@ def _open_tpus(topology: Topology, chip: int, ranks_per_process: int) -> None:
     from torch_xla._internal import pjrt
 
     if topology.world_size == 1:
-        os.environ.setdefault("TPU_VISIBLE_CHIPS", str(chip))
         pjrt.initialize_singleprocess()
         return
     pjrt.initialize_multiprocess(chip, topology.local_size // ranks_per_process)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.errors import ConfigurationError
+from rankwise.launchers import Launcher
 from rankwise.plan import Plan
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
@@ -46,10 +48,23 @@ class OnXLA(Strategy):
             raise ConfigurationError(
                 f"process_group_backend={plan.options.process_group_backend!r} cannot carry XLA tensors. Drop it."
             )
+        if plan.remote:
+            raise ConfigurationError(
+                f"launcher={plan.launcher!r} starts ranks on other machines, but XLA devices are counted on this one. "
+                "Run the script on each TPU host instead."
+            )
+        runtime.check_chips_are_free(plan)
+
+    def make_launcher(self) -> Launcher:
+        runtime.check_chips_are_free(self.plan)  # again, since another plan may have run after this one was made
+        return super().make_launcher()
 
     def notes(self) -> dict[str, str]:
         on_tpus = runtime.accelerator_of(self.plan).chips
         return super().notes() | ({} if on_tpus else {"xla": "on XLA's CPU devices, not on a TPU"})
+
+    def device_as_default(self, *, building: bool) -> AbstractContextManager[object]:
+        return nullcontext()  # on the device, initialising the weights would compile graphs, and draw other numbers
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         move(module, _HOST)  # so that casting and the broadcast of initial weights compile nothing
@@ -101,7 +116,9 @@ class SingleXLA(OnXLA):
         **options: The options of every strategy.
     """
 
-    needs = replace(OnXLA.needs, launchers=("in_process", "spawn", "fork"), several_devices=False, several_nodes=False)
+    needs = replace(
+        OnXLA.needs, launchers=("in_process", "spawn", "fork", "*"), several_devices=False, several_nodes=False
+    )
 
     def open_collective(self, seat: Rendezvous) -> Collective:
         runtime.open_device(self.plan, self.topology, ranks_per_process=1)

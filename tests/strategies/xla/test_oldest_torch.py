@@ -9,4 +9,6 @@ pytestmark = pytest.mark.xla
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])
 def test_gives_the_result_of_one_process(name):
-    assert not check_strategy(name, devices=2, accelerator="cpu", timeout=60).failures
+    report = check_strategy(name, devices=2, accelerator="cpu", timeout=60)
+
+    assert {result.status for result in report.results} == {"passed"}

@@ -1,9 +1,16 @@
-"""horovodrun, and Horovod's runners on Spark and Ray, which set the same variables."""
+"""horovodrun, and Horovod's runners on Spark and Ray, which set the same variables.
 
+A Horovod that was built with MPI has mpirun start the ranks instead, and they get only MPI's variables.
+"""
+
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 
 from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
+from rankwise.clusters.mpi import process_place
 from rankwise.clusters.slurm import job_fields
 from rankwise.clusters.variables import master_port, require_below, require_flags_match
 from rankwise.environment import optional_int, required_int
@@ -11,6 +18,8 @@ from rankwise.errors import ConfigurationError
 
 _BECAUSE = "HOROVOD_RANK says that Horovod started this process"
 _PORTS = range(20_000, 30_000)  # below those that Linux hands out by itself
+# horovodrun leaves no mark of its own under Open MPI, but always passes it these options.
+_OPEN_MPI_OPTIONS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib", "OMPI_MCA_orte_tag_output": "1"}
 
 
 class Horovodrun(Cluster):
@@ -19,7 +28,11 @@ class Horovodrun(Cluster):
     auto_strategy = "horovod"
 
     def detect(self, env: Mapping[str, str]) -> str | None:
-        return "HOROVOD_RANK is set" if env.get("HOROVOD_RANK") else None
+        if env.get("HOROVOD_RANK"):
+            return "HOROVOD_RANK is set"
+        if _OPEN_MPI_OPTIONS.items() <= env.items() and env.get("OMPI_COMM_WORLD_RANK") and find_spec("horovod"):
+            return "mpirun was given horovodrun's options"
+        return None
 
     def layout(self, env: Mapping[str, str], request: Request) -> Layout:
         if env.get("HOROVOD_ELASTIC") == "1":
@@ -27,6 +40,8 @@ class Horovodrun(Cluster):
                 "HOROVOD_ELASTIC=1, but rankwise cannot follow ranks that come and go within a run. "
                 "Start horovodrun with -np and -H, without --host-discovery-script, --min-np or --max-np."
             )
+        if not env.get("HOROVOD_RANK"):
+            env = {**env, **_from_mpi(env)}
         topology = _topology(env)
         # Where nodes have unequal numbers of ranks, only their first ranks know how many nodes there are.
         asked = request if topology.local_rank == 0 else replace(request, num_nodes=None)
@@ -41,6 +56,21 @@ class Horovodrun(Cluster):
             port=master_port(env) or _PORTS[(driver_port + 1) % len(_PORTS)],
             **job_fields(env),
         )
+
+
+def _from_mpi(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that horovodrun would have set without MPI."""
+    if (place := process_place(env)) is None:
+        return {}
+    rank, size, local_rank, local_size = place
+    # Exact where the nodes have equal numbers of ranks. The Horovod strategy asks the ranks themselves.
+    nodes = optional_int(env, "OMPI_MCA_orte_num_nodes", minimum=1) or math.ceil(size / local_size)
+    node = min(math.ceil((rank - local_rank) / local_size), nodes - 1)
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+    found = {f"HOROVOD_{name}": str(value) for name, value in zip(names, (*place, node, nodes), strict=True)}
+    if driver := re.search(r"tcp://([^,:]+)[^:]*:(\d+)", env.get("OMPI_MCA_orte_hnp_uri", "")):
+        found |= {"HOROVOD_GLOO_RENDEZVOUS_ADDR": driver[1], "HOROVOD_GLOO_RENDEZVOUS_PORT": driver[2]}
+    return found
 
 
 def _topology(env: Mapping[str, str]) -> Topology:

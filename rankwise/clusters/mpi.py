@@ -81,13 +81,24 @@ def _dialect(env: Mapping[str, str]) -> _Dialect | None:
     return _PMI if env.get(_PMI.local_rank) else _HYDRA
 
 
-def _processes(env: Mapping[str, str], names: _Dialect, request: Request) -> Topology:
+def process_place(env: Mapping[str, str]) -> tuple[int, int, int, int] | None:
+    """The rank, size, local rank and local size that mpirun gave this process, if it started it."""
+    names = _dialect(env)
+    return None if names is None else _place(env, names)
+
+
+def _place(env: Mapping[str, str], names: _Dialect) -> tuple[int, int, int, int]:
     because = "mpirun started this process"
     rank, local_rank = (required_int(env, name, because=because) for name in (names.rank, names.local_rank))
     size, local_size = (required_int(env, name, because=because, minimum=1) for name in (names.size, names.local_size))
     require_below(names.rank, rank, names.size, size)
     require_below(names.local_rank, local_rank, names.local_size, local_size)
     require_within(names.local_size, local_size, names.size, size)
+    return rank, size, local_rank, local_size
+
+
+def _processes(env: Mapping[str, str], names: _Dialect, request: Request) -> Topology:
+    rank, size, local_rank, local_size = _place(env, names)
     # No launcher numbers the nodes. That follows only from equal blocks of ranks, or else from the user.
     node, offset = divmod(rank - local_rank, local_size)
     nodes, leftover = divmod(size, local_size)

@@ -75,3 +75,42 @@ def test_contradictions_are_named(env, flags, message):
 def test_a_missing_horovod_names_the_build_command():
     with pytest.raises(ConfigurationError, match=r"Run: python -m rankwise\.strategies\.horovod\.build"):
         plan(machine=Machine(devices={}, version_of=lambda name: None))
+
+
+# The last of three ranks that horovodrun started through Open MPI, on hosts with one slot and two.
+OVER_MPI = {
+    "OMPI_COMM_WORLD_RANK": "2",
+    "OMPI_COMM_WORLD_SIZE": "3",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "1",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
+    "OMPI_MCA_orte_num_nodes": "2",
+    "OMPI_MCA_orte_hnp_uri": "12345.0;tcp://10.0.0.1,172.17.0.1:41234",
+    "OMPI_MCA_orte_tag_output": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib",
+}
+
+
+def test_is_known_by_the_options_that_it_gives_to_open_mpi(monkeypatch):
+    monkeypatch.setattr("rankwise.clusters.horovodrun.find_spec", lambda name: True)
+
+    found = resolve(Flags(num_nodes=2), OVER_MPI, MACHINE)
+
+    assert (found.strategy, found.cluster, found.layout.address) == ("horovod", "horovodrun", "10.0.0.1")
+    assert found.layout.topology == Topology(rank=2, world_size=3, local_rank=1, local_size=2, node_rank=1, num_nodes=2)
+
+
+@pytest.mark.parametrize(("installed", "env"), [(None, {}), (True, {"OMPI_MCA_orte_tag_output": "0"})])
+def test_any_other_mpirun_is_not_horovodrun(installed, env, monkeypatch):
+    monkeypatch.setattr("rankwise.clusters.horovodrun.find_spec", lambda name: installed)
+    one_node = {"OMPI_COMM_WORLD_LOCAL_RANK": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}
+
+    found = resolve(Flags(), OVER_MPI | one_node | env, MACHINE)
+
+    assert (found.strategy, found.cluster) == ("ddp", "mpi")
+
+
+def test_can_be_named_under_mpich():
+    env = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+
+    assert resolve(Flags(cluster="horovodrun"), env, MACHINE).layout.topology == plan().layout.topology

@@ -39,14 +39,50 @@ _COMPILER_FLAGS = ("-std=c++20", "-g0", "-w")
 def switches_in(env: Mapping[str, str]) -> dict[str, str]:
     """Horovod's build variables: the user's, and ours where the user has not asked for the opposite."""
     own = {name: value for name, value in env.items() if name.startswith(_SWITCH_PREFIXES)}
+    if toolkit := cuda_toolkit(env):
+        # Horovod finds nvcc by the first, and builds for GPUs only if torch finds a toolkit, by the second.
+        own |= {"HOROVOD_CUDA_HOME": toolkit, "CUDA_HOME": toolkit}
     decided = {name.rpartition("_")[2] for name in own if name.startswith("HOROVOD_WITH")}
     return {name: value for name, value in _DEFAULT_SWITCHES.items() if name.rpartition("_")[2] not in decided} | own
+
+
+def cuda_toolkit(env: Mapping[str, str]) -> str | None:
+    """The folder of the toolkit that a build for this torch would use. None means a build for CPUs only."""
+    if torch.version.cuda is None:
+        return None
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    folder = env.get("HOROVOD_CUDA_HOME") or CUDA_HOME
+    if folder is None:
+        print("No CUDA toolkit was found, so this Horovod serves CPUs only. For GPUs, set CUDA_HOME.", file=sys.stderr)
+        return None
+    if not Path(folder, "bin", "nvcc").is_file():
+        raise ConfigurationError(
+            f"Horovod would take {folder} for the CUDA toolkit, but it has no bin/nvcc. Install the toolkit of CUDA "
+            f"{torch.version.cuda}, or name its folder in HOROVOD_CUDA_HOME."
+        )
+    return os.path.realpath(folder)  # /usr/local/cuda is a link, which an upgrade moves
 
 
 def cache_key(switches: Mapping[str, str]) -> str:
     """Names everything that the compiled extension depends on."""
     recipe = hashlib.sha256(repr((_REQUIREMENT, _COMPILER_FLAGS, sorted(switches.items()))).encode()).hexdigest()
     return f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}-torch-{torch.__version__}-{recipe[:8]}"
+
+
+def write_compiler_wrapper(folder: Path, compiler: Sequence[str]) -> Path:
+    """Horovod's CMake files put their own -std after any flag that we could pass.
+
+    They also make this compiler nvcc's, whose files must keep nvcc's standard. Only Horovod's own end in ".cc".
+    """
+    wrapper = folder / "c++"
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        f'case "$* " in *".cc "*) set -- "$@" {shlex.join(_COMPILER_FLAGS)} ;; esac\n'
+        f'exec {shlex.join(compiler)} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    return wrapper
 
 
 def build_wheel(folder: Path, switches: Mapping[str, str], jobs: int) -> Path:
@@ -60,14 +96,10 @@ def build_wheel(folder: Path, switches: Mapping[str, str], jobs: int) -> Path:
     _pip("install", *_TO_BUILD, *_TO_RUN)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as tools, tempfile.TemporaryDirectory(dir=folder) as unfinished:
-        # A wrapper, because Horovod's CMake files put their own -std after any flag that we could pass.
-        wrapper = Path(tools, "c++")
-        wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(compiler)} "$@" {shlex.join(_COMPILER_FLAGS)}\n')
-        wrapper.chmod(0o700)
         env = {
             **os.environ,
             **switches,
-            "CXX": str(wrapper),
+            "CXX": str(write_compiler_wrapper(Path(tools), compiler)),
             "MAKEFLAGS": f"-j{jobs}",
             "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled gloo without it
             "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]),
@@ -102,9 +134,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error(f"--jobs {options.jobs} is not a count. Pass 1 or more.")
-    switches = switches_in(os.environ)
-    folder = options.cache.absolute() / cache_key(switches)
     try:
+        switches = switches_in(os.environ)
+        folder = options.cache.absolute() / cache_key(switches)
         wheel = None if options.rebuild else next(folder.glob("horovod-*.whl"), None)
         if wheel is None:
             print(f"Compiling {_REQUIREMENT} for torch {torch.__version__}. This takes minutes.", file=sys.stderr)

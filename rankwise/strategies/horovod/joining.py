@@ -31,12 +31,17 @@ def check_running_job(topology: Topology) -> None:
         )
 
 
+def launcher_serves_horovod() -> bool:
+    """False where an mpirun only looked like horovodrun's, and this Horovod cannot follow it."""
+    return bool(os.environ.get("HOROVOD_RANK") or library.load().mpi_built())
+
+
 def rendezvous_from_horovod(rendezvous: Rendezvous, timeout: float) -> Rendezvous:
     """Join the job that Horovod's own launcher started, and learn over it where rank zero awaits the others."""
     if library.running_as() is None:
         _init(timeout)
     check_running_job(rendezvous.layout.topology)
-    if interface := os.environ.get("HOROVOD_GLOO_IFACE"):
+    if interface := os.environ.get("HOROVOD_GLOO_IFACE") or _interface_of_mpi():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if (membership := Membership.read(os.environ)) is not None:
         return Rendezvous(membership.layout)
@@ -51,6 +56,12 @@ def rendezvous_from_horovod(rendezvous: Rendezvous, timeout: float) -> Rendezvou
             layout, listener = reserved.layout, reserved.listener
     address, port = hvd.broadcast_object((layout.address, layout.port), name="rankwise.address")
     return Rendezvous(replace(layout, address=address, port=port), listener)
+
+
+def _interface_of_mpi() -> str | None:
+    """horovodrun lists for NCCL the interfaces that connect all nodes, whichever MPI it uses."""
+    present = {name for _, name in socket.if_nameindex()}
+    return next((name for name in os.environ.get("NCCL_SOCKET_IFNAME", "").split(",") if name in present), None)
 
 
 def _with_true_nodes(topology: Topology) -> Topology:
@@ -69,6 +80,19 @@ def _own_address(interface: str | None) -> str:
 
 def start_horovod(rendezvous: Rendezvous, timeout: float) -> None:
     """Do horovodrun's job for ranks that something else has started: rank zero serves Horovod's rendezvous."""
+    before = {name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")}
+    if not library.insists_on_mpi():
+        _prepare_gloo(rendezvous, timeout)
+    _init(timeout)
+    if rendezvous.layout.topology.world_size == 1:  # the caller goes on, and may start other jobs
+        for name in [name for name in os.environ if name.startswith("HOROVOD_") and name not in before]:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _prepare_gloo(rendezvous: Rendezvous, timeout: float) -> None:
+    # Also for one rank: a build with MPI would take MPI, which cannot start again after a shutdown.
+    os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
     layout, topology = rendezvous.layout, rendezvous.layout.topology
     on_loopback = stays_on_loopback(layout)
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or (_LOOPBACK_INTERFACE if on_loopback else "")
@@ -83,12 +107,9 @@ def start_horovod(rendezvous: Rendezvous, timeout: float) -> None:
         sizes = [int(fetch(store, f"node{node}")) for node in range(topology.num_nodes)]
         os.environ.update(
             rank_variables(topology, sizes),
-            HOROVOD_CONTROLLER="gloo",
-            HOROVOD_CPU_OPERATIONS="gloo",
             HOROVOD_GLOO_RENDEZVOUS_ADDR=address_of(layout),
             HOROVOD_GLOO_RENDEZVOUS_PORT=fetch(store, "port"),
         )
-    _init(timeout)
 
 
 def rank_variables(topology: Topology, node_sizes: list[int]) -> dict[str, str]:

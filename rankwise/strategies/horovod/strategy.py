@@ -45,7 +45,9 @@ class Horovod(Strategy):
         super().__init__(**options)
 
     def check(self, plan: Plan) -> None:
-        library.check_build()
+        if plan.remote:  # this machine's Horovod is not the ranks'
+            return
+        library.check_build(plan)
         if plan.world_size > 1 and plan.launcher != "spawn":  # spawned ranks do not inherit this process's Horovod
             joining.check_running_job(plan.layout.topology)
 
@@ -55,12 +57,14 @@ class Horovod(Strategy):
         return super().notes() | ({"horovod": ", ".join(settings)} if settings else {})
 
     def find_seat(self, seat: Rendezvous) -> Rendezvous:
-        if self.plan.cluster == Horovodrun.name and seat.layout.external:
+        if self.plan.cluster == Horovodrun.name and seat.layout.external and joining.launcher_serves_horovod():
             with operation("Horovod's rendezvous"):
                 return joining.rendezvous_from_horovod(seat, self.plan.options.timeout)
         return seat
 
     def open_collective(self, seat: Rendezvous) -> Collective:
+        if self.plan.remote:
+            library.check_build(self.plan)
         self._started_horovod = library.running_as() is None
         with operation("Horovod's rendezvous"):
             if self._started_horovod:
@@ -84,12 +88,13 @@ class Horovod(Strategy):
         try:
             with super()._working():
                 yield
-            if self.world_size > 1 and self.plan.launcher in ("spawn", "fork"):
+            if self.world_size > 1 and self.plan.launcher not in ("in_process", "subprocess", "external"):
                 # These ranks end without running exit handlers, which Horovod would report as a lost connection.
                 self.barrier()
                 library.load().shutdown()
         finally:
-            if self.world_size == 1 and self._started_horovod:  # a job of one would only block the next plan
+            # A job of one would only block the next plan. But MPI cannot start twice in a process.
+            if self.world_size == 1 and self._started_horovod and not library.load().mpi_enabled():
                 library.load().shutdown()
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:

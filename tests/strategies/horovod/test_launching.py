@@ -9,6 +9,7 @@ import torch
 
 import rankwise
 from rankwise.clusters.base import Topology
+from rankwise.connector import Flags, Machine, resolve
 from rankwise.strategies.horovod.joining import rank_variables
 from tests.loopback import on_loopback
 from tests.processes import run, write_script
@@ -28,7 +29,8 @@ TRAINING = """
         strategy.backward(model(torch.tensor([strategy.rank + 1.0])).sum())
         strategy.step(optimizer)
         count = torch.ones(1)
-        torch.distributed.all_reduce(count)
+        if strategy.world_size > 1:
+            torch.distributed.all_reduce(count)
         return strategy.gather_objects({
             "plan": [strategy.plan.strategy, strategy.plan.cluster, strategy.plan.launcher],
             "node": [strategy.node_rank, strategy.topology.num_nodes],
@@ -81,7 +83,10 @@ def test_another_strategy_runs_under_horovodrun():
 
 def test_a_plain_script_starts_its_own_ranks():
     main = """
+    import os
+    before = {name for name in os.environ if name.startswith("HOROVOD_")}
     rankwise.connect(strategy="horovod", accelerator="cpu", devices=1).launch(rankwise.Strategy.barrier)
+    assert {name for name in os.environ if name.startswith("HOROVOD_")} == before
     report(strategy="horovod", devices=2)
     report(strategy="horovod", devices=2)
     """
@@ -113,7 +118,8 @@ def test_an_early_init_without_a_launcher_is_refused():
     import horovod.torch as hvd
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOROVOD_GLOO_IFACE", "lo")
+        for name, value in {"GLOO_IFACE": "lo", "CONTROLLER": "gloo", "CPU_OPERATIONS": "gloo"}.items():
+            patch.setenv(f"HOROVOD_{name}", value)
         hvd.init()
     try:
         with pytest.raises(rankwise.ConfigurationError, match=r"rank 0 of 2, but hvd.init\(\) .* rank 0 of 1"):
@@ -127,6 +133,20 @@ def test_a_horovod_built_for_another_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
 
     with pytest.raises(rankwise.ConfigurationError, match=r"this is torch 2\.99\.0\. Run: python -m rankwise"):
+        rankwise.connect(strategy="horovod", accelerator="cpu", devices=2, launcher="spawn")
+
+
+def test_a_horovod_built_for_cpus_is_refused_for_gpus():
+    machine = Machine(devices={"cuda": 2})
+
+    with pytest.raises(rankwise.ConfigurationError, match="runs on GPUs, but the installed Horovod was built for CPUs"):
+        resolve(Flags(strategy="horovod", accelerator="cuda"), {}, machine)
+
+
+def test_the_mpi_controller_is_refused_for_ranks_that_mpi_did_not_start(monkeypatch):
+    monkeypatch.setenv("HOROVOD_CONTROLLER", "MPI")
+
+    with pytest.raises(rankwise.ConfigurationError, match="HOROVOD_CONTROLLER=mpi is set, so the ranks can meet only"):
         rankwise.connect(strategy="horovod", accelerator="cpu", devices=2, launcher="spawn")
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from rankwise.collectives.torch_group import TorchCollective
 from rankwise.containers import map_tensors
@@ -28,7 +29,7 @@ class XLACollective(TorchCollective):
     outside a step, where rank zero alone may read it, it would hang.
     """
 
-    def __init__(self, device: torch.device, gloo_group: Any, graph_reduce: GraphReduce | None) -> None:
+    def __init__(self, device: torch.device, gloo_group: ProcessGroup | None, graph_reduce: GraphReduce | None) -> None:
         super().__init__(device, gloo_group)
         self._graph_reduce = graph_reduce
         self._step: Step | None = None
@@ -120,8 +121,7 @@ class XLACollective(TorchCollective):
 def reduce_over_tpus(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
     import torch_xla.core.xla_model as xm
 
-    results: list[Tensor] = xm.all_reduce(_XLA_OPERATIONS[op], [tensor.detach().clone() for tensor in tensors])
-    return results
+    return list(xm.all_reduce(_XLA_OPERATIONS[op], [tensor.detach().clone() for tensor in tensors]))
 
 
 class ReduceOverThreads:
@@ -161,5 +161,4 @@ def is_xla(tensor: Tensor) -> bool:
 
 def to_host(value: T) -> T:
     """``value`` with its XLA tensors copied to the CPU."""
-    moved: T = map_tensors(lambda tensor: tensor.detach().cpu() if is_xla(tensor) else tensor, value)
-    return moved
+    return cast(T, map_tensors(lambda tensor: tensor.detach().cpu() if is_xla(tensor) else tensor, value))

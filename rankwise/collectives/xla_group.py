@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from rankwise.collectives.torch_group import join_world
 from rankwise.containers import map_tensors
 
 _BACKEND = "xla_through_host"
-_installing = threading.Lock()
+_installing = threading.Lock()  # torch's table of back ends belongs to the process, whose ranks may be threads
 
 
 def _through_host(name: str, *, writes: bool = True) -> Any:
@@ -43,7 +43,7 @@ def _through_host(name: str, *, writes: bool = True) -> Any:
 
 
 class _HostGroup(dist.ProcessGroup):
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
@@ -71,7 +71,7 @@ class _HostGroup(dist.ProcessGroup):
     _reduce_scatter_base = _through_host("_reduce_scatter_base")
 
 
-def join_hosts(rendezvous: Rendezvous, timeout: float) -> Any:
+def join_hosts(rendezvous: Rendezvous, timeout: float) -> dist.ProcessGroup | None:
     """Create the calling rank's default group, and return a gloo group of the same ranks for our own use."""
     with _installing:
         if _BACKEND not in dist.Backend.backend_list:
@@ -87,10 +87,11 @@ def join_hosts(rendezvous: Rendezvous, timeout: float) -> Any:
     topology, wait = rendezvous.layout.topology, timedelta(seconds=timeout)
     store = fresh_store(rendezvous, "group", timeout)
     dist.init_process_group(_BACKEND, store=store, rank=topology.rank, world_size=topology.world_size, timeout=wait)
-    return dist.new_group(backend="gloo", timeout=wait)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=wait))
 
 
 def _give_each_thread_a_world() -> None:
+    """A patch for the whole process, which runs nothing else: torch has no other way to keep several default groups."""
     from torch.testing._internal.distributed.multi_threaded_pg import ThreadLocalWorld
 
     dist.distributed_c10d._world = ThreadLocalWorld()  # type: ignore[assignment]

@@ -6,7 +6,8 @@ import copy
 import queue
 import threading
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rankwise.clusters.base import Topology
@@ -35,40 +36,34 @@ class Threads(Launcher):
             local_size=ranks.local_size // self._per_process,
         )
         outer = replace(plan, layout=replace(plan.layout, topology=topology))
-        return self._processes.launch(outer, _Replicas(plan, work, self._per_process))
+        return self._processes.launch(outer, partial(_run_threads, plan, work, self._per_process))
 
 
-@dataclass
-class _Replicas:
-    plan: Plan
-    work: Work
-    count: int
+def _run_threads(plan: Plan, work: Work, count: int, process: Rendezvous) -> object:
+    first = process.layout.topology.local_rank * count
+    ranks = [plan.layout.topology.sibling(first + offset) for offset in range(count)]
+    copies = [work, *(copy.deepcopy(work) for _ in ranks[1:])]
+    ended: queue.SimpleQueue[tuple[Topology, object, BaseException | None]] = queue.SimpleQueue()
 
-    def __call__(self, process: Rendezvous) -> Any:
-        first = process.layout.topology.local_rank * self.count
-        ranks = [self.plan.layout.topology.sibling(first + offset) for offset in range(self.count)]
-        copies = [self.work, *(copy.deepcopy(self.work) for _ in ranks[1:])]
-        ended: queue.SimpleQueue[tuple[Topology, Any, BaseException | None]] = queue.SimpleQueue()
+    def replica(rank: Topology, work: Work) -> None:
+        listener = process.listener if rank.rank == 0 else None
+        try:
+            result = work(Rendezvous(replace(process.layout, topology=rank), listener, is_thread=True))
+        except BaseException as error:
+            ended.put((rank, None, error))
+        else:
+            ended.put((rank, result, None))
+        threading.Event().wait()  # a thread's end would close its connections, which the others may still use
 
-        def replica(rank: Topology, work: Work) -> None:
-            listener = process.listener if rank.rank == 0 else None
-            try:
-                result = work(Rendezvous(replace(process.layout, topology=rank), listener, is_thread=True))
-            except BaseException as error:
-                ended.put((rank, None, error))
-            else:
-                ended.put((rank, result, None))
-            threading.Event().wait()  # a thread's end would close its connections, which the others may still use
-
-        with catching(self.plan.options):  # only the main thread can
-            for rank, work in zip(ranks, copies, strict=True):
-                threading.Thread(target=replica, args=(rank, work), name=f"rank {rank.rank}", daemon=True).start()
-            results = {}
-            for _ in ranks:
-                rank, results[rank], error = ended.get()
-                if isinstance(error, SystemExit | ConfigurationError | CheckpointError):
-                    raise error
-                if error is not None:
-                    report = "".join(traceback.format_exception(error))
-                    raise RankFailedError(f"rank {rank.rank} failed:\n{report}", rank.rank) from error
-        return results[ranks[0]]
+    with catching(plan.options):  # only the main thread can
+        for rank, work in zip(ranks, copies, strict=True):
+            threading.Thread(target=replica, args=(rank, work), name=f"rank {rank.rank}", daemon=True).start()
+        results = {}
+        for _ in ranks:
+            rank, results[rank], error = ended.get()
+            if isinstance(error, SystemExit | ConfigurationError | CheckpointError):
+                raise error
+            if error is not None:
+                report = "".join(traceback.format_exception(error))
+                raise RankFailedError(f"rank {rank.rank} failed:\n{report}", rank.rank) from error
+    return results[ranks[0]]

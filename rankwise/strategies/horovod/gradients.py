@@ -9,21 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from rankwise.collectives import Collective
 from rankwise.collectives.horovod import wait_for
 from rankwise.errors import RankwiseError
+from rankwise.strategies.gradients import highest_on_any_rank
 from rankwise.strategies.horovod import library
 
 
 class Averaging:
     """One round of averaging. Horovod pairs tensors by name, so the ranks may send them in any order."""
 
-    def __init__(self, parameters: Sequence[Tensor], *, compress: bool) -> None:
-        self._hvd = library.load()
+    def __init__(self, group: Collective, parameters: Sequence[Tensor], *, compress: bool) -> None:
+        self._group = group
         self._parameters = parameters
         self._compress = compress
         self._sent: dict[int, _Transfer] = {}
@@ -42,7 +43,7 @@ class Averaging:
         """Send what is left, and give each parameter its average. A gradient that no rank has stays None."""
         try:
             self._finish()
-        except self._hvd.HorovodInternalError as error:
+        except library.load().HorovodInternalError as error:
             raise RankwiseError(
                 "Horovod could not average the gradients: another rank has ended, or the ranks' models differ. "
                 f"It says: {error}"
@@ -65,12 +66,9 @@ class Averaging:
 
     def _survey(self) -> list[set[int]]:
         """The parameters for which any rank has sent a gradient, has a remainder, and has a dense gradient."""
-        remainder = {index for index, parameter in enumerate(self._parameters) if parameter.grad is not None}
-        indices = range(len(self._parameters))
-        table = [[index in members for index in indices] for members in (self._sent, remainder, self._dense)]
-        found = torch.tensor(table, dtype=torch.int32, device="cpu")
-        wait_for(self._hvd, self._hvd.allreduce_async_(found, name="rankwise.survey", op=self._hvd.Sum))
-        return [{index for index, ranks in enumerate(row) if ranks} for row in found.tolist()]
+        rows = [(i in self._sent, each.grad is not None, i in self._dense) for i, each in enumerate(self._parameters)]
+        found = highest_on_any_rank(self._group, (flag for row in rows for flag in row))
+        return [{index for index, flag in enumerate(found[column::3]) if flag} for column in range(3)]
 
     def _send_once(self, index: int, parameter: Tensor) -> None:
         if index not in self._sent:
@@ -82,14 +80,14 @@ class Averaging:
         parameter = self._parameters[index]
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach().to_dense()
         parameter.grad = None  # so that autograd cannot write to a tensor in flight
-        return _Transfer(self._hvd, gradient, f"rankwise.{part}.{index}", compress=self._compress)
+        return _Transfer(gradient, f"rankwise.{part}.{index}", compress=self._compress)
 
 
 class _Transfer:
     """One gradient on its way. Horovod takes only contiguous real tensors, and no bfloat16."""
 
-    def __init__(self, hvd: Any, gradient: Tensor, name: str, *, compress: bool) -> None:
-        self._hvd = hvd
+    def __init__(self, gradient: Tensor, name: str, *, compress: bool) -> None:
+        self._hvd = hvd = library.load()
         self._gradient = gradient
         self._real = wire = torch.view_as_real(gradient) if gradient.is_complex() else gradient
         op = hvd.Average

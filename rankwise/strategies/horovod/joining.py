@@ -15,15 +15,13 @@ from rankwise.clusters.membership import Membership
 from rankwise.clusters.variables import master_port
 from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, fresh_store, reserve, stays_on_loopback
 from rankwise.errors import ConfigurationError
-from rankwise.strategies.horovod import library
+from rankwise.strategies.horovod import compat, library
 
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def check_running_job(topology: Topology) -> None:
-    running = library.running_as()
-    if running not in (None, (topology.rank, topology.world_size)):
-        assert running is not None
+    if (running := library.running_as()) and running != (topology.rank, topology.world_size):
         raise ConfigurationError(
             f"The plan makes this process rank {topology.rank} of {topology.world_size}, but hvd.init() has already "
             f"made it rank {running[0]} of {running[1]}. Remove that call, since rankwise makes it once the ranks "
@@ -127,6 +125,7 @@ def rank_variables(topology: Topology, node_sizes: list[int]) -> dict[str, str]:
 
 
 def _serve_rendezvous(address: str) -> int:
+    compat.HOROVOD.require()
     # Not through RendezvousServer, which always listens on every interface.
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -51,7 +51,7 @@ def insists_on_mpi() -> str | None:
     return None if load().gloo_built() else "The installed Horovod was built without gloo"
 
 
-def load() -> Any:
+def load() -> ModuleType:
     """``horovod.torch``."""
     return import_module("horovod.torch")
 

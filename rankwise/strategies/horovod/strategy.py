@@ -115,21 +115,21 @@ class Horovod(Strategy):
         if not self.syncing or self.world_size == 1:
             super().run_backward(loss, differentiate)
             return
-        averaging = Averaging(list(self.module.parameters()), compress=self.compression is not None)
+        averaging = Averaging(self.collective, list(self.module.parameters()), compress=self.compression is not None)
         with averaging.overlapping():
-            differentiate(loss if self.scaler is None else self.scaler.scale(loss))
+            differentiate(self.scale_loss(loss))
         averaging.finish()
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         if self.world_size > 1 and parameters:
-            Averaging(parameters, compress=self.compression is not None).finish()
+            Averaging(self.collective, parameters, compress=self.compression is not None).finish()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         if not self.scale_lr:
             return super().optimizer_step(optimizer, closure, **kwargs)
         with ExitStack() as scaled:
 
-            def closure_with_own_rates() -> Any:  # it runs the user's code, which may read or set them
+            def closure_with_own_rates() -> object:  # it runs the user's code, which may read or set them
                 scaled.close()
                 loss = closure()
                 scaled.enter_context(_scaled_rates(optimizer, self.world_size))

@@ -18,6 +18,7 @@ from rankwise.errors import ConfigurationError
 from rankwise.launchers import Launcher
 from rankwise.launchers.xla import Threads
 from rankwise.plan import Plan
+from rankwise.strategies.gradients import used_on_any_rank
 from rankwise.strategies.xla import runtime
 from rankwise.strategies.xla.single import OnXLA
 
@@ -100,14 +101,10 @@ class XLA(OnXLA):
             super().run_backward(loss, differentiate)
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        collective = self.collective
-        if not isinstance(collective, XLACollective):
+        if not isinstance(collective := self.collective, XLACollective):
             return
         # Known without running anything. It also keeps a late rank from leaving the others inside XLA's all-reduce.
-        found = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
-        collective.reduce_(found, "max")
-        used = [parameter for parameter, anywhere in zip(parameters, found.tolist(), strict=True) if anywhere]
-        if used:
+        if used := used_on_any_rank(collective, parameters):
             own = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in used]
             for parameter, total in zip(used, collective.all_reduce_many(own, "sum"), strict=True):
                 parameter.grad = total / self.world_size

@@ -12,6 +12,7 @@ from rankwise.accelerators.xla import TPU
 from rankwise.clusters.base import Topology
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
+from rankwise.strategies.xla import compat
 from rankwise.strategies.xla.counters import create_host_counters
 
 # The runtime belongs to the process, so these do too. Ranks may be its threads, or its forks.
@@ -52,6 +53,8 @@ def open_device(plan: Plan, topology: Topology, *, ranks_per_process: int) -> No
         os.environ.setdefault("PJRT_DEVICE", accelerator.platform)
         import torch_xla
 
+        compat.TORCH_XLA.require()
+        compat.TORCH.require()
         device = accelerator.device(index)
         if os.getpid() not in _opened_devices:
             _open_runtime(plan, topology, ranks_per_process)

@@ -13,7 +13,10 @@ import rankwise
 from rankwise.accelerators.cpu import CPU
 from rankwise.errors import RankwiseError
 from rankwise.strategies import Horovod
+from rankwise.strategies.horovod import compat
 from rankwise.testing import check_strategy
+from tests.strategies.sharded_training import OneProcess, assert_same
+from tests.strategies.test_gradients import scaling_loop
 
 pytestmark = pytest.mark.horovod
 FP32 = {"dtype": torch.float32}  # the same draws under every precision
@@ -326,3 +329,11 @@ def test_a_dead_rank_is_named_as_the_cause():
         launch(_one_rank_dies)
 
     assert caught.value.rank == 1
+
+
+def test_scale_and_norm_give_the_result_of_one_process():
+    assert_same(launch(scaling_loop), [scaling_loop(OneProcess())] * 2)
+
+
+def test_every_borrowed_name_exists():
+    assert compat.HOROVOD.missing() == []

@@ -4,6 +4,7 @@ import pytest
 
 from rankwise.registry import STRATEGIES
 from rankwise.strategies import XLA
+from rankwise.strategies.xla import compat
 from rankwise.testing import check_strategy
 
 pytestmark = pytest.mark.xla
@@ -32,3 +33,7 @@ def test_the_other_names_run_the_same_code(alias, name):
     first, second = STRATEGIES.create(alias), STRATEGIES.create(name)
 
     assert (type(first), vars(first)) == (type(second), vars(second))
+
+
+def test_every_borrowed_name_exists():
+    assert compat.TORCH_XLA.missing() + compat.TORCH.missing() == []

@@ -271,6 +271,28 @@ def test_collectives_inside_a_step_are_xlas_own_among_threads_and_carry_gradient
         assert all_reduces == (3 if threads else 0)  # the gather, its gradient, and the weights' gradient
 
 
+def _scaled_step(strategy):
+    model, optimizer = strategy.setup(linear, sgd)
+    (batch,) = strategy.shard(loader(4))
+    strategy.backward(model(batch[0]).square().mean())
+    strategy.gradients.scale([model.weight], torch.tensor(0.3))
+    norm = strategy.gradients.norm([model.weight])
+    strategy.step(optimizer, clip_value=0.1)
+    return model.state_dict(), norm, _counted_on_the_host(strategy)
+
+
+def test_gradients_are_scaled_and_clipped_on_the_device():
+    module = linear()
+    (0.3 * module(rows(4)).square().mean()).backward()
+    expected_norm = module.weight.grad.norm()
+    nn.utils.clip_grad_value_(module.parameters(), 0.1)
+    sgd(module).step()
+
+    for weights, norm, on_the_host in launch(_scaled_step, threads=True):
+        assert_close((weights, norm), (module.state_dict(), expected_norm))
+        assert not on_the_host
+
+
 def _one_step(strategy):
     model, optimizer = strategy.setup(linear, sgd)
     (batch,) = strategy.shard(loader(4))

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rankwise.checkpoints.files import PathLike
 from rankwise.containers import to_device
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.checkpoints import Checkpoints
-from rankwise.lightning.internals import loaders, optimization
+from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.optimization import optimizers as stock
+from rankwise.lightning.internals.optimization.gradients import GradientHooks
+from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.lightning.launcher import TrainerLauncher
 from rankwise.lightning.precision import PrecisionBridge
 from rankwise.lightning.ranks import RankBridge
@@ -27,12 +31,14 @@ class Bridge(RankBridge):
     handles_gradient_accumulation = False
     lightning_restore_optimizer = True
     restore_checkpoint_after_setup = False
+    loaders: Loaders | None = None  # set during one of the Trainer's calls
 
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         super().__init__(core, namespace)
-        self.launcher = TrainerLauncher(self)
+        self._hooks = GradientHooks(namespace, core)
         self.precision_plugin = PrecisionBridge(core, namespace)
-        self.checkpoints = Checkpoints(self)
+        self.checkpoints = Checkpoints(core, namespace)
+        self.launcher = TrainerLauncher(core, namespace, self.checkpoints)
         self.lr_scheduler_configs: list[Any] = []
         self._lightning_module: Any = None
         self._optimizers: list[Optimizer] = []
@@ -44,7 +50,7 @@ class Bridge(RankBridge):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.namespace.adopt(type(self), single_device=isinstance(self, SingleDeviceBridge))
+        self.namespace.register_strategy(type(self), single_device=isinstance(self, SingleDeviceBridge))
         self.optimizers = self._optimizers
 
     # Model and optimizers.
@@ -69,9 +75,9 @@ class Bridge(RankBridge):
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         self._optimizers = optimizers
-        self._lightning_optimizers = [optimization.wrap_optimizer(self, optimizer) for optimizer in optimizers]
+        self._lightning_optimizers = [stock.wrap_optimizer(self.namespace, each, self) for each in optimizers]
 
-    def connect(self, model: Any) -> None:
+    def connect(self, model: LightningModule) -> None:
         self._lightning_module = model
         self._failed = False
 
@@ -86,9 +92,9 @@ class Bridge(RankBridge):
     def model_sharded_context(self) -> AbstractContextManager[Any]:
         return self.core.building()
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         module = self._lightning_module
-        workload = optimization.workload_of(trainer, module)
+        workload = stock.workload_of(trainer, module)
         self.accelerator.setup(trainer)
         self.core.attach(module, lambda: self._configure_optimizers() if workload.training else [], workload)
         if workload.training:
@@ -97,15 +103,18 @@ class Bridge(RankBridge):
                 raise ConfigurationError(
                     "Both configure_optimizers and the strategy's config define a learning-rate scheduler. Keep one."
                 )
-            self.lr_scheduler_configs += optimization.step_schedulers(self)
-        optimization.note_placement(self)
+            config = self.namespace.module("utilities.types").LRSchedulerConfig
+            self.lr_scheduler_configs += [config(scheduler, interval="step") for scheduler in self.core.schedulers]
+        stock.note_placement(self.namespace, module, self.root_device)
         self.checkpoints.after_setup()
 
     def _configure_optimizers(self) -> list[Optimizer]:
-        optimizers, self.lr_scheduler_configs = optimization.configure_optimizers(self)
+        module, optional = self._lightning_module, self.core.provides_optimizer
+        optimizers, self.lr_scheduler_configs = stock.configure_optimizers(self.namespace, module, optional=optional)
+        stock.move_state(self.namespace, optimizers, self.root_device)
         return optimizers
 
-    def setup_optimizers(self, trainer: Any) -> None:
+    def setup_optimizers(self, trainer: Trainer) -> None:
         """The Tuner calls this to start again with fresh optimizers."""
         self.setup(trainer)
 
@@ -123,20 +132,21 @@ class Bridge(RankBridge):
         self.checkpoints.before_release(failed=self._failed)
         self.core.detach(failed=self._failed)
         if self._lightning_module is not None and not self._failed:
-            optimization.move_to_cpu(self)
+            stock.move_state(self.namespace, self.optimizers, torch.device("cpu"))
+            self._lightning_module.cpu()
         self.accelerator.teardown()
 
     # Steps.
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        return loaders.process(self, dataloader)
+        return dataloader if self.loaders is None else self.loaders.process(dataloader)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         device = device or self.root_device
         if self._lightning_module is None:
             return to_device(batch, device)
         share = self.core.take_share(batch) if self.core.attached else batch
-        return optimization.transfer_batch(self._lightning_module, share, device, dataloader_idx)
+        return stock.transfer_batch(self._lightning_module, share, device, dataloader_idx)
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = getattr(self._lightning_module, name)
@@ -164,13 +174,16 @@ class Bridge(RankBridge):
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module = self._lightning_module
-        optimization.call_hooks(self, "on_before_backward", closure_loss)
-        self.core.backpropagate(closure_loss, lambda loss: module.backward(loss, *args, **kwargs))
-        optimization.after_backward(self)
+        self._hooks.call(module, "on_before_backward", closure_loss)
+        self.core.stepper.backward(closure_loss, lambda loss: module.backward(loss, *args, **kwargs))
+        self._hooks.after_backward(module)
         return closure_loss.detach()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        return self.core.update(optimizer, closure, lambda: optimization.before_step(self, optimizer), **kwargs)
+        module = self._lightning_module
+        return self.core.stepper.update(
+            optimizer, closure, lambda: self._hooks.before_step(module, optimizer), **kwargs
+        )
 
     # Checkpoints.
 
@@ -183,25 +196,27 @@ class Bridge(RankBridge):
         self.checkpoints.io = io
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.checkpoints.weights()
+        return self.checkpoints.weights(self._lightning_module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.checkpoints.optimizer_state(optimization.unwrap_optimizer(self.namespace, optimizer))
+        return self.checkpoints.optimizer_state(
+            self._lightning_module, stock.unwrap_optimizer(self.namespace, optimizer)
+        )
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self.checkpoints.save(checkpoint, filepath, storage_options)
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
+        self.checkpoints.save(checkpoint, filepath, storage_options, has_optimizers=bool(self.optimizers))
 
-    def remove_checkpoint(self, filepath: Any) -> None:
+    def remove_checkpoint(self, filepath: PathLike) -> None:
         self.checkpoints.remove(filepath)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         return self.checkpoints.load(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.checkpoints.load_weights(checkpoint, strict)
+        self.checkpoints.load_weights(self._lightning_module, checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.checkpoints.load_optimizers(checkpoint)
+        self.checkpoints.load_optimizers(self._lightning_module, self.optimizers, checkpoint)
 
     def _no_hook(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls these on every strategy. What we need at those points, ``internals`` installs."""
@@ -227,5 +242,5 @@ class ParallelBridge(Bridge):
 def bridge_for(core: Strategy, namespace: Namespace) -> Bridge:
     single_device = not core.needs.several_devices
     bridge = SingleDeviceBridge if single_device else ParallelBridge
-    namespace.adopt(bridge, single_device=single_device)
+    namespace.register_strategy(bridge, single_device=single_device)
     return bridge(core, namespace)

@@ -1,33 +1,32 @@
 """Saving and loading Lightning checkpoints through any strategy."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
 from rankwise.checkpoints import layout, storage
 from rankwise.checkpoints.failures import MissingCheckpointError, reported
+from rankwise.checkpoints.files import PathLike
 from rankwise.checkpoints.restoring import Restorer
 from rankwise.checkpoints.snapshot import Snapshot
 from rankwise.checkpoints.state import TrainingState
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
-from rankwise.lightning.internals import saving
+from rankwise.lightning.internals.checkpoints import saving
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import LightningModule
 from rankwise.rank_zero import log, rank_zero_warn
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.strategies import Strategy
 
 
 class Checkpoints:
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
-        self._core = bridge.core
+    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+        self._core = core
+        self._namespace = namespace
         self._io: Any = self._plugins.TorchCheckpointIO()
         self.from_ranks: dict[str, Any] = {}
         """After a spawn or fork: the optimizer and scheduler states of the ranks, which this process has none of."""
@@ -41,7 +40,7 @@ class Checkpoints:
 
     @property
     def _plugins(self) -> Any:
-        return self._bridge.namespace.module("plugins")
+        return self._namespace.module("plugins")
 
     @property
     def io(self) -> Any:
@@ -54,7 +53,7 @@ class Checkpoints:
                 f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
                 "whole checkpoints. Drop the format, or the plugin: sharded saves are asynchronous and take URLs."
             )
-        saving.complete_wrapper(self._bridge.namespace, io)
+        saving.complete_wrapper(self._namespace, io)
         self._io = io
 
     @property
@@ -101,33 +100,33 @@ class Checkpoints:
         finally:
             self._snapshot = None
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self, module: LightningModule) -> dict[str, Any]:
         core = self._core
         if self._state_is_lost:
             return {}
-        state = core.state if core.attached else TrainingState(self._bridge.lightning_module)
+        state = core.state if core.attached else TrainingState(module)
         return self._snapshot.weights(state) if self._snapshot else state.weights(keep=core.is_rank_zero)
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, module: LightningModule, optimizer: Optimizer) -> dict[str, Any]:
         if self._state_is_lost:
             return {}
-        state = self._state_of(optimizer)
+        state = self._state_of(module, optimizer)
         if self._snapshot:
             return self._snapshot.optimizer_state(state, optimizer)
         return state.optimizer_state(optimizer, keep=self._core.is_rank_zero)
 
-    def _state_of(self, optimizer: Optimizer) -> TrainingState:
+    def _state_of(self, module: LightningModule, optimizer: Optimizer) -> TrainingState:
         if any(optimizer is own for own in self._core.optimizers):
             return self._core.state
         if self._fitted is not None and any(optimizer is own for own in self._fitted[1]):
             return self._fitted[0]
-        return TrainingState(self._bridge.lightning_module)  # one that a callback put in the Trainer's list
+        return TrainingState(module)  # one that a callback put in the Trainer's list
 
-    def save(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+    def save(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any, *, has_optimizers: bool) -> None:
         core = self._core
         if self._refuses(path):
             return
-        if layout.OPTIMIZERS in checkpoint and not self._bridge.optimizers:
+        if layout.OPTIMIZERS in checkpoint and not has_optimizers:
             checkpoint.update(self.from_ranks)
         position = core.feed.after_fit  # during a fit, the loop adds its own
         if (
@@ -151,7 +150,7 @@ class Checkpoints:
         if isinstance(self._io, self._plugins.AsyncCheckpointIO):
             core.saves.under_way = saving.PluginSave(self._io, path, core.collective)
 
-    def _refuses(self, path: Any) -> bool:
+    def _refuses(self, path: PathLike) -> bool:
         """After a failure, never let shards or a caller's untrained weights take a checkpoint's name."""
         core, handling = self._core, sys.exc_info()[1]
         if self._state_is_lost:
@@ -168,7 +167,7 @@ class Checkpoints:
         log.warning("%s", message)  # in an on_exception hook, an error would hide the failure itself
         return True
 
-    def remove(self, path: Any) -> None:
+    def remove(self, path: PathLike) -> None:
         core = self._core
         if (save := core.saves.under_way) is not None:
             save.then_remove(path)
@@ -180,7 +179,7 @@ class Checkpoints:
     # Loading.
 
     @contextmanager
-    def loading(self, path: Any) -> Iterator[None]:
+    def loading(self, path: PathLike | None) -> Iterator[None]:
         """The ranks agree on the outcome when the outermost of these ends."""
         if self._is_loading or not path:
             yield
@@ -193,14 +192,14 @@ class Checkpoints:
         finally:
             self._is_loading = False
 
-    def load(self, path: Any, weights_only: bool | None) -> dict[str, Any]:
+    def load(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
         self._source = path
         with self.loading(path):
             checkpoint: dict[str, Any] = self._read(path, weights_only)
             layout.check(checkpoint, layout.LIGHTNING_VERSION)
         return checkpoint
 
-    def _read(self, path: Any, weights_only: bool | None) -> Any:
+    def _read(self, path: PathLike, weights_only: bool | None) -> Any:
         if self._io_is_users or str(path).startswith(("http://", "https://")):  # Lightning caches downloads
             parameters = inspect.signature(self._io.load_checkpoint).parameters
             try:
@@ -216,7 +215,7 @@ class Checkpoints:
     def _restorer(self, state: TrainingState) -> Restorer:
         return Restorer(self._source, state, self._core.collective)
 
-    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+    def load_weights(self, module: LightningModule, checkpoint: Mapping[str, Any], strict: bool) -> None:
         core = self._core
         with reported("load", self._source):
             layout.check(checkpoint, layout.WEIGHTS)
@@ -225,11 +224,12 @@ class Checkpoints:
         elif core.needs.partitions_state and self._awaits_setup:  # the module may have been built in shards
             self._deferred_weights = (checkpoint[layout.WEIGHTS], strict)
         else:
-            state = TrainingState(self._bridge.lightning_module)
-            self._restorer(state).weights(checkpoint[layout.WEIGHTS], strict=strict)
+            self._restorer(TrainingState(module)).weights(checkpoint[layout.WEIGHTS], strict=strict)
 
-    def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
-        optimizers, states = self._bridge.optimizers, checkpoint[layout.OPTIMIZERS]
+    def load_optimizers(
+        self, module: LightningModule, optimizers: list[Optimizer], checkpoint: Mapping[str, Any]
+    ) -> None:
+        states = checkpoint[layout.OPTIMIZERS]
         if optimizers and not states:  # projects empty the list in on_load_checkpoint to get just that
             rank_zero_warn("The checkpoint %r holds no optimizer state, so the optimizers start afresh.", self._source)
             return
@@ -240,6 +240,6 @@ class Checkpoints:
                     "Return the same ones, or load the weights alone with load_from_checkpoint."
                 )
         for optimizer, saved in zip(optimizers, states, strict=True):
-            restorer = self._restorer(self._state_of(optimizer))
+            restorer = self._restorer(self._state_of(module, optimizer))
             restorer.check_optimizer(optimizer, saved)
             restorer.optimizer(optimizer, saved)

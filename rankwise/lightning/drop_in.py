@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rankwise.connector.flags import is_auto
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.lightning.bridge import Bridge
-from rankwise.lightning.internals import ecosystem
+from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.registration import registered
 from rankwise.lightning.signature import OWN_KEYWORDS, Keywords, extended_signature
@@ -111,7 +111,7 @@ def _entry_point(trainer_class: Any, namespace: Namespace, name: str) -> Callabl
             )
         call.arguments["ckpt_path"] = self._resume_from
         result = run(*call.args[1:], **call.kwargs)
-        if not ecosystem.is_tuning(self):
+        if not tuner.is_tuning(self):
             self._resume_from = None  # as in 1.x, a second fit goes on from the first
         return result
 

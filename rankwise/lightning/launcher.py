@@ -1,54 +1,70 @@
-"""Running one of the Trainer's calls on every rank."""
-
-from __future__ import annotations
+"""RunningTotal one of the Trainer's calls on every rank."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from rankwise.lightning.internals import ecosystem, optimization, outcome
-from rankwise.lightning.internals.adjustments import adjusted
+from rankwise.lightning.checkpoints import Checkpoints
+from rankwise.lightning.internals import outcome
+from rankwise.lightning.internals.adjustments import adjust
+from rankwise.lightning.internals.callbacks import adapting
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.optimization.optimizers import workload_of
+from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.lightning.translation.accelerators import set_up_device
+from rankwise.lightning.translation.clusters import EnvironmentCluster
 from rankwise.strategies import Strategy
 
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
-
+@dataclass(eq=False, repr=False)
 class TrainerLauncher:
     """Lightning hands every fit, validate, test and predict to this, on one device too."""
 
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
+    core: Strategy
+    namespace: Namespace
+    checkpoints: Checkpoints
 
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
-        core = self._bridge.core
-        core.check_workload(optimization.workload_of(trainer, self._bridge.lightning_module))
-        ecosystem.check(trainer, self._bridge)
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        core, call = self.core, partial(function, *args, **kwargs)
+        core.check_workload(workload_of(trainer, trainer.lightning_module))
+        adapting.check(trainer, self.namespace, core)
         if core.make_launcher().caller_is_rank:
-            return core.launch(_run, trainer, function, args, kwargs)
-        outcome.settle_log_folders(trainer)
-        report = core.launch(_run_and_report, trainer, function, args, kwargs)
+            return core.launch(self._run, trainer, call)
+        outcome.number_log_folders(trainer, self.namespace)
+        report = core.launch(self._run_and_report, trainer, call)
         assert report is not None  # a launch returns the result of the node's first rank, which reports
-        return report.apply_to(trainer)
+        report.apply_to(trainer, self.namespace)
+        self.checkpoints.from_ranks = report.training_state or self.checkpoints.from_ranks
+        if report.loss_scale is not None and core.scaler is not None:
+            core.scaler.load_state_dict(report.loss_scale)
+        core.feed.after_fit = report.data_position
+        return report.result
 
+    def _run(self, core: Strategy, trainer: Trainer, call: Callable[[], Any]) -> Any:
+        if core.world_size > 1:
+            self.namespace.share_rank(core.rank, joined=True)
+        with Patches() as patches, self.checkpoints.during_call():
+            adjust(trainer, self.namespace, core, self.checkpoints, patches)
+            set_up_device(self.namespace, trainer.accelerator, core.plan.parts.accelerator, core.device)
+            if isinstance(cluster := core.plan.parts.cluster, EnvironmentCluster):
+                cluster.environment.set_global_rank(core.rank)
+                cluster.environment.set_world_size(core.world_size)
+                patches.callback(cluster.environment.teardown)
+            try:
+                return call()
+            except self.namespace.tuner_exit:
+                trainer.strategy.teardown()  # the Tuner ends a run by raising, which is no failure
+                raise
 
-def _run(core: Strategy, trainer: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    bridge = trainer.strategy
-    bridge.namespace.share_rank(core)
-    with adjusted(trainer, bridge):
+    def _run_and_report(self, core: Strategy, trainer: Trainer, call: Callable[[], Any]) -> outcome.Outcome | None:
+        shapes = outcome.shapes_of(trainer.lightning_module)
         try:
-            return function(*args, **kwargs)
-        except bridge.namespace.tuner_exit:
-            bridge.teardown()  # the Tuner ends a run by raising, which is no failure
+            result = self._run(core, trainer, call)
+        except BaseException as error:
+            outcome.interrupt(trainer, self.namespace, error)
             raise
-
-
-def _run_and_report(
-    core: Strategy, trainer: Any, function: Callable[..., Any], args: Any, kwargs: Any
-) -> outcome.Outcome | None:
-    shapes = outcome.shapes_of(trainer.lightning_module)
-    try:
-        result = _run(core, trainer, function, args, kwargs)
-    except BaseException as error:
-        outcome.interrupt(trainer, error)
-        raise
-    return outcome.Outcome.collect(trainer, result, shapes)
+        report = outcome.Outcome.collect(trainer, self.namespace, result, shapes)
+        loss_scale = None if core.scaler is None else core.scaler.state_dict()
+        return report and replace(report, loss_scale=loss_scale, data_position=core.feed.after_fit)

@@ -1,7 +1,5 @@
 """``trainer.precision_plugin``."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.internals.optimization import unwrap_optimizer
+from rankwise.lightning.internals.optimization.optimizers import unwrap_optimizer
 from rankwise.strategies import Strategy
-from rankwise.strategies.engine import parameters_of
+from rankwise.strategies.gradients import parameters_of
 
 # Where stock Lightning keeps its GradScaler's state, so that either can resume the other's checkpoints.
 LOSS_SCALE_KEY = "MixedPrecision"
@@ -24,8 +22,6 @@ class PrecisionBridge:
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         self._core = core
         self._namespace = namespace
-        self.with_whole_gradients: dict[Optimizer, list[Tensor]] = {}
-        """Each optimizer's parameters, while a hook is shown whole gradients in place of the engine's parts."""
 
     @property
     def precision(self) -> str:
@@ -58,21 +54,13 @@ class PrecisionBridge:
             clip(optimizer, clip_val)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        optimizer = unwrap_optimizer(self._namespace, optimizer)
-        if optimizer in self.with_whole_gradients:
-            nn.utils.clip_grad_norm_(self.with_whole_gradients[optimizer], clip_val)
-        else:
-            self._core.clip(optimizer, norm=clip_val)
+        self._core.stepper.clip(unwrap_optimizer(self._namespace, optimizer), norm=clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        optimizer = unwrap_optimizer(self._namespace, optimizer)
-        if optimizer in self.with_whole_gradients:
-            nn.utils.clip_grad_value_(self.with_whole_gradients[optimizer], clip_val)
-        else:
-            self._core.clip(optimizer, value=clip_val)
+        self._core.stepper.clip(unwrap_optimizer(self._namespace, optimizer), value=clip_val)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        self._core.finish_gradients(unwrap_optimizer(self._namespace, optimizer))
+        self._core.stepper.finish(unwrap_optimizer(self._namespace, optimizer))
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._core.precision.convert_module(module)

@@ -26,7 +26,8 @@ class RankBridge:
         self.namespace = namespace
         self.accelerator: Any = namespace.accelerator(core.plan.accelerator)
         self.cluster_environment: Any = _ClusterView(core)
-        namespace.share_rank(core)
+        if core.world_size > 1:
+            namespace.share_rank(core.rank, joined=core.joined)
         namespace.module("plugins").ClusterEnvironment.register(_ClusterView)
         if type(core).building is Strategy.building:
             # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().

@@ -14,6 +14,7 @@ from rankwise.options import Options
 
 _FLAGS = ("strategy", "accelerator", "devices", "num_nodes", "precision", "sync_batchnorm", "cluster")
 
+# Process-wide, as register() is: it serves Trainers that other people's code builds.
 _lock = threading.RLock()
 _patches = Patches()
 _overrides: dict[str, Any] | None = None
@@ -32,7 +33,7 @@ def register(**options: Any) -> None:
     global _overrides  # noqa: PLW0603
     Options.parse({name: value for name, value in options.items() if name not in _FLAGS}, {})
     with _lock:
-        _patches.undo()
+        _patches.close()
         _overrides = options
         _used.clear()
         for namespace in NAMESPACES:
@@ -43,7 +44,7 @@ def unregister() -> None:
     """Undo ``register``. Trainers that exist keep their strategies."""
     global _overrides  # noqa: PLW0603
     with _lock:
-        _patches.undo()
+        _patches.close()
         _overrides = None
 
 

@@ -4,7 +4,7 @@ from dataclasses import make_dataclass
 import pytest
 from omegaconf import OmegaConf
 
-from rankwise.lightning.internals.hyperparameters import changes
+from rankwise.lightning.internals.preemption.hyperparameters import changes
 
 Settings = make_dataclass("Settings", ["rate", "betas", "decay", "same"])
 

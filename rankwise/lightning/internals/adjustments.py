@@ -1,21 +1,36 @@
-"""What we take over from Lightning on one trainer, for one call, inside the rank."""
+"""What we take over from Lightning on one trainer, for one call, inside the rank. Each part gets what it needs here."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-from rankwise.lightning.internals import ecosystem, loaders, metrics, optimization, saving, signals
+from rankwise.lightning.internals.callbacks import adapting, tuner
+from rankwise.lightning.internals.checkpoints import saving
+from rankwise.lightning.internals.checkpoints.resume import Resume
+from rankwise.lightning.internals.data.loaders import Loaders
+from rankwise.lightning.internals.data.prediction import Prediction
+from rankwise.lightning.internals.metrics import exchanges
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.optimization import optimizers
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.preemption import signals
+from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.strategies import Strategy
 
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
-
-@contextmanager
-def adjusted(trainer: Any, bridge: Bridge) -> Iterator[None]:
-    with Patches() as patches:
-        for part in (optimization, metrics, loaders, saving, signals, ecosystem):
-            part.install(trainer, bridge, patches)
-        yield
+def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving.Files, patches: Patches) -> None:
+    context, feed = core.context, core.feed
+    if not core.needs.inference_mode:
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            patches.set(loop, "inference_mode", False)
+    if core.provides_optimizer:
+        optimizers.make_optional(trainer.lightning_module, namespace, patches)
+    exchanges.install(trainer, namespace, feed, patches)
+    loaders = Loaders(trainer, namespace, feed, patches)
+    patches.set(trainer.strategy, "loaders", loaders)
+    if trainer.state.fn == "fit":
+        loaders.before_first_pass = Resume(trainer, namespace, feed, patches).hold
+    if context.world_size > 1:
+        namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do
+        Prediction(trainer, namespace, feed, patches)
+    saving.install(trainer, namespace, context, core.saves, files, patches)
+    signals.install(trainer, namespace, context, core, patches)
+    adapting.install(trainer, namespace, core, patches)
+    if tuner.is_tuning(trainer) and not core.make_launcher().caller_is_rank:
+        tuner.end_in_rank(trainer, namespace, patches)

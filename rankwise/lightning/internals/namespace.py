@@ -6,15 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.import_hook import when_imported
 from rankwise.lightning.internals.patches import Patches
 from rankwise.rank_zero import current_rank
-
-if TYPE_CHECKING:
-    from rankwise.strategies import Strategy
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _OUR_TRAINERS = {"lightning.pytorch": "rankwise", "pytorch_lightning": "rankwise.pytorch_lightning"}
@@ -60,7 +57,7 @@ class Namespace:
         exception: type[BaseException] = self.module("utilities.exceptions")._TunerExitException
         return exception
 
-    def adopt(self, bridge: type, *, single_device: bool) -> None:
+    def register_strategy(self, bridge: type, *, single_device: bool) -> None:
         """Make ``bridge`` a virtual subclass of Lightning's strategy."""
         strategies = self.module("strategies")
         (strategies.SingleDeviceStrategy if single_device else strategies.DDPStrategy).register(bridge)
@@ -69,10 +66,9 @@ class Namespace:
         """Lightning's object for ``trainer.accelerator``. It only reports: the device is ours to set up."""
         return getattr(self.module("accelerators"), _ACCELERATORS.get(name, "CPUAccelerator"))()
 
-    def share_rank(self, core: Strategy) -> None:
+    def share_rank(self, rank: int, *, joined: bool) -> None:
         """Tell Lightning's ``rank_zero_only`` our rank: it knows neither MPI's variables nor Horovod's."""
-        if core.world_size > 1:
-            self.module("utilities").rank_zero_only.rank = _CallersRank(core.rank) if core.joined else core.rank
+        self.module("utilities").rank_zero_only.rank = _CallersRank(rank) if joined else rank  # Lightning's own global
 
     def replace_connector(self, patches: Patches, factory: Callable[..., Any]) -> None:
         """Have Trainers call ``factory`` for their connector, without importing this namespace for it."""

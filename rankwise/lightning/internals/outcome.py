@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rankwise.lightning.internals import ecosystem
+from rankwise.lightning.internals.callbacks import tuner
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import Trainer
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -24,23 +26,22 @@ class Outcome:
     members: dict[str, Any] | None
     """The module's layers themselves, where ``setup`` or ``configure_model`` built some that the caller lacks."""
     training_state: dict[str, Any] | None
-    loss_scale: dict[str, Any] | None
     progress: dict[str, Any]
     callbacks: dict[str, Any]
     datamodule: dict[str, Any] | None
     metrics: dict[str, dict[str, Any]]
     tuned: dict[str, Any]
-    data_position: dict[str, Any] | None
+    loss_scale: dict[str, Any] | None = None
+    data_position: dict[str, Any] | None = None
 
     @classmethod
-    def collect(cls, trainer: Any, result: Any, shapes_before: Shapes) -> Outcome | None:
+    def collect(cls, trainer: Trainer, namespace: Namespace, result: Any, shapes_before: Shapes) -> Outcome | None:
         """Called on every rank. Only a node's first reports."""
-        bridge, module = trainer.strategy, trainer.lightning_module
-        fitted = trainer.state.fn == "fit"
+        module, fitted = trainer.lightning_module, trainer.state.fn == "fit"
         training_state = None
         if fitted:
             training_state = {
-                "optimizer_states": [bridge.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+                "optimizer_states": [trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             }
         if trainer.local_rank != 0:
@@ -48,15 +49,13 @@ class Outcome:
         rebuilt = shapes_of(module) != shapes_before
         return cls(
             result=result,
-            data_position=bridge.core.feed.after_fit,
-            tuned=ecosystem.tuning_results(trainer),
+            tuned=tuner.results_of(trainer, namespace),
             state=trainer.state,
             should_stop=trainer.should_stop,
             ckpt_path=trainer.ckpt_path,
             weights=module.state_dict() if (fitted or trainer.ckpt_path) and not rebuilt else None,
             members={name: vars(module)[name] for name in _MEMBERS} if rebuilt else None,
             training_state=training_state,
-            loss_scale=None if bridge.core.scaler is None else bridge.core.scaler.state_dict(),
             progress={name: getattr(trainer, name).state_dict() for name in _LOOPS},
             callbacks={callback.state_key: callback.state_dict() for callback in trainer.callbacks},
             datamodule=None if trainer.datamodule is None else trainer.datamodule.state_dict(),
@@ -66,36 +65,30 @@ class Outcome:
             },
         )
 
-    def apply_to(self, trainer: Any) -> Any:
-        """Update the caller's trainer and module, and return the call's result."""
-        bridge, module = trainer.strategy, trainer.lightning_module
+    def apply_to(self, trainer: Trainer, namespace: Namespace) -> None:
+        """Update the caller's trainer and module."""
+        module = trainer.lightning_module
         module.trainer = trainer
         if self.members is not None:
             for name in (name for members in self.members.values() for name in members):
                 vars(module).pop(name, None)  # a placeholder like `self.net = None` would hide the layer
             vars(module).update(self.members)
         if self.weights is not None:
-            bridge.core.precision.convert_module(module)
+            trainer.precision_plugin.convert_module(module)
             module.load_state_dict(self.weights, strict=False)  # a state_dict override may leave frozen layers out
-        if self.training_state is not None:
-            bridge.checkpoints.from_ranks = self.training_state
-        if self.loss_scale is not None and bridge.core.scaler is not None:
-            bridge.core.scaler.load_state_dict(self.loss_scale)
-        bridge.core.feed.after_fit = self.data_position
         trainer.state, trainer.should_stop = self.state, self.should_stop
         trainer._checkpoint_connector._ckpt_path = self.ckpt_path
         for name, progress in self.progress.items():
-            _load_progress(bridge, getattr(trainer, name), progress, "")
-        self._apply_to_callbacks(trainer)
+            _load_progress(namespace, getattr(trainer, name), progress, "")
+        self._apply_to_callbacks(trainer, namespace)
         if self.datamodule and trainer.datamodule is not None:
             trainer.datamodule.load_state_dict(self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
-        ecosystem.apply_tuning_results(trainer, self.tuned)
-        return self.result
+        tuner.apply_results(trainer, namespace, self.tuned)
 
-    def _apply_to_callbacks(self, trainer: Any) -> None:
-        checkpointer = trainer.strategy.namespace.module("callbacks").ModelCheckpoint
+    def _apply_to_callbacks(self, trainer: Trainer, namespace: Namespace) -> None:
+        checkpointer = namespace.module("callbacks").ModelCheckpoint
         for callback in trainer.callbacks:
             if state := self.callbacks.get(callback.state_key):
                 if isinstance(callback, checkpointer):
@@ -104,13 +97,13 @@ class Outcome:
                 callback.load_state_dict(state)
 
 
-def _load_progress(bridge: Any, loop: Any, progress: dict[str, Any], prefix: str) -> None:
+def _load_progress(namespace: Namespace, loop: Any, progress: dict[str, Any], prefix: str) -> None:
     """Counters only: ``loop.load_state_dict`` would also make the next fit a restart."""
     own = {key: value for key, value in progress.get(f"{prefix}state_dict", {}).items() if key != "combined_loader"}
     loop._load_from_state_dict(progress | {f"{prefix}state_dict": own}, prefix)
     for name, child in vars(loop).items():
-        if isinstance(child, bridge.namespace.module("loops.loop")._Loop):
-            _load_progress(bridge, child, progress, f"{prefix}{name}.")
+        if isinstance(child, namespace.module("loops.loop")._Loop):
+            _load_progress(namespace, child, progress, f"{prefix}{name}.")
 
 
 def shapes_of(module: nn.Module) -> Shapes:
@@ -120,14 +113,14 @@ def shapes_of(module: nn.Module) -> Shapes:
     return {name: describe(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
-def settle_log_folders(trainer: Any) -> None:
+def number_log_folders(trainer: Trainer, namespace: Namespace) -> None:
     """Number the run's folder now. Asked afterwards, the caller's logger would name the next, empty one."""
-    loggers = trainer.strategy.namespace.module("loggers")
+    loggers = namespace.module("loggers")
     for logger in trainer.loggers:
         if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger):
             _ = logger.version
 
 
-def interrupt(trainer: Any, error: BaseException) -> None:
+def interrupt(trainer: Trainer, namespace: Namespace, error: BaseException) -> None:
     """Run ``on_exception`` hooks in the rank that failed. Lightning runs them only in the caller."""
-    trainer.strategy.namespace.module("trainer.call")._interrupt(trainer, error)
+    namespace.module("trainer.call")._interrupt(trainer, error)

@@ -1,7 +1,5 @@
 """Lightning's own strategy objects as ours. They keep most of their arguments under private names."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import logging

@@ -61,6 +61,12 @@ def translate_accelerator(namespace: Namespace, choices: Choices) -> Any:
     return given
 
 
+def set_up_device(namespace: Namespace, stock: Any, ours: Accelerator, device: torch.device) -> None:
+    """For a subclass of one of Lightning's accelerators that overrides ``setup_device``."""
+    if not (namespace.defines(stock.setup_device) or isinstance(ours, PluginAccelerator)):
+        stock.setup_device(device)
+
+
 def stock_name(namespace: Namespace, accelerator: Any) -> str | None:
     """Our name for one of Lightning's own accelerators, or for a subclass that picks the same devices."""
     for class_name, name in _STOCK.items():

@@ -4,27 +4,26 @@ Lightning reads ``trainer.should_stop`` and the clock on each rank. Every point 
 exchange here, so a stop that one rank asks for ends all at the same step.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankwise.collectives.control import Flag
+from rankwise.context import RankContext
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 from rankwise.rank_zero import rank_zero_info
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
 
 class Stopping:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, context: RankContext, patches: Patches) -> None:
         self._trainer = trainer
-        self._bridge = bridge
+        self._namespace = namespace
+        self._context = context
         self._interval = getattr(trainer, "_val_check_time_interval", None)  # since Lightning 2.6
         self._validation_is_due = False
         self._time_is_up = False
@@ -42,15 +41,15 @@ class Stopping:
         trainer = self._trainer
         if trainer.should_stop or self._time_is_up:
             also |= Flag.FINISH
-        seen = self._bridge.core.context.control.exchange(also)
+        seen = self._context.control.exchange(also)
         self._time_is_up = False
         self._validation_is_due = Flag.VALIDATE in seen
         trainer.should_stop = Flag.FINISH in seen or Flag.STOP in seen
 
     def _run(self, stock: Callable[[], None]) -> None:
-        stock_check = self._bridge.namespace.module("callbacks").Timer._check_time_remaining
+        stock_check = self._namespace.module("callbacks").Timer._check_time_remaining
         with Patches() as patches:
-            for callback in self._trainer.callbacks if self._bridge.world_size > 1 else ():
+            for callback in self._trainer.callbacks if self._context.world_size > 1 else ():
                 if getattr(type(callback), "_check_time_remaining", None) is stock_check:
                     patches.set(callback, "_check_time_remaining", partial(self._check_time, callback))
             self.agree()
@@ -66,14 +65,14 @@ class Stopping:
         self.agree(Flag.VALIDATE if is_due else Flag.NONE)
         stock()
 
-    def _check_time(self, timer: Any, trainer: Any) -> None:
+    def _check_time(self, timer: Any, trainer: Trainer) -> None:
         """The Timer's own check broadcasts at every step. This one rides on the step's exchange."""
-        if self._bridge.is_global_zero and timer.time_remaining() <= 0:
+        if self._context.rank == 0 and timer.time_remaining() <= 0:
             self._time_is_up = True
             if timer._verbose:
                 rank_zero_info("Time limit reached after %s. Stopping.", timedelta(seconds=int(timer.time_elapsed())))
 
-    def _by_agreed_clock(self, stock: Callable[[Any], bool], fetcher: Any) -> bool:
+    def _by_agreed_clock(self, stock: Callable[[Any], bool], fetcher: DataFetcher) -> bool:
         with Patches() as patches:
             patches.set(self._trainer, "_last_val_time", -math.inf if self._validation_is_due else math.inf)
             return stock(fetcher)

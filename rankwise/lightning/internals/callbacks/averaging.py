@@ -3,46 +3,44 @@
 The average is a whole copy of the model, made before the engine takes it. Weights travel one at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rankwise.checkpoints.state import TrainingState
+from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.patches import Patches
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import Callback, Trainer
 
 
 class _WholeModel:
     """As much of a module as torch's ``AveragedModel`` and Lightning's SWA read."""
 
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
 
     def parameters(self) -> Iterator[Tensor]:
-        return map(self._bridge.core.state.read_weight, self._bridge.lightning_module.parameters())
+        return map(self._state.read_weight, self._state.module.parameters())
 
     def buffers(self) -> Iterator[Tensor]:
-        yield from self._bridge.lightning_module.buffers()
+        yield from self._state.module.buffers()
 
 
-def adapt_stochastic_averaging(callback: Any, bridge: Bridge, patches: Patches) -> None:
+def adapt_stochastic_averaging(callback: Callback, engine: EngineView, device: torch.device, patches: Patches) -> None:
     def update(stock: Callable[..., None], average: nn.Module, module: nn.Module, *args: Any) -> None:
-        stock(average, _WholeModel(bridge), *args)
+        stock(average, _WholeModel(engine.state), *args)
 
     patches.around(callback, "update_parameters", update)
-    patches.set(callback, "transfer_weights", lambda average, module: _exchange_weights(bridge, average, swap=False))
+    patches.set(callback, "transfer_weights", lambda average, _: _copy_weights(engine.state, device, average))
 
 
-def adapt_weight_averaging(callback: Any, bridge: Bridge, patches: Patches) -> None:
+def adapt_weight_averaging(callback: Any, engine: EngineView, device: torch.device, patches: Patches) -> None:
     def exchange(module: nn.Module, *, swap: bool) -> None:
         average = callback._average_model.module
-        _exchange_weights(bridge, average, swap=swap)
+        _copy_weights(engine.state, device, average, swap=swap)
         for averaged, buffer in zip(average.buffers(), module.buffers(), strict=True):
             present = buffer.clone()
             buffer.data.copy_(averaged)
@@ -51,16 +49,18 @@ def adapt_weight_averaging(callback: Any, bridge: Bridge, patches: Patches) -> N
 
     def with_whole_weights(hook: Callable[..., None], *args: Any) -> None:
         with Patches() as during:
-            during.around(callback._average_model, "update_parameters", lambda update, _: update(_WholeModel(bridge)))
+            during.around(
+                callback._average_model, "update_parameters", lambda update, _: update(_WholeModel(engine.state))
+            )
             hook(*args)
 
-    def load(hook: Callable[..., None], trainer: Any, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    def load(hook: Callable[..., None], trainer: Trainer, module: nn.Module, checkpoint: dict[str, Any]) -> None:
         requested: list[Any] = []
         with Patches() as during:
-            during.set(module, "load_state_dict", requested.append)
+            during.set(module, "load_state_dict", lambda weights: requested.extend([weights]))
             hook(trainer, module, checkpoint)
         for weights in requested:
-            bridge.load_model_state_dict({"state_dict": weights})
+            trainer.strategy.load_model_state_dict({"state_dict": weights})
 
     patches.set(callback, "_swap_models", partial(exchange, swap=True))
     patches.set(callback, "_copy_average_to_current", partial(exchange, swap=False))
@@ -70,10 +70,9 @@ def adapt_weight_averaging(callback: Any, bridge: Bridge, patches: Patches) -> N
 
 
 @torch.no_grad()
-def _exchange_weights(bridge: Bridge, average: nn.Module, *, swap: bool) -> None:
-    state = bridge.core.state
-    for averaged, parameter in zip(average.parameters(), bridge.lightning_module.parameters(), strict=True):
+def _copy_weights(state: TrainingState, device: torch.device, average: nn.Module, *, swap: bool = False) -> None:
+    for averaged, parameter in zip(average.parameters(), state.module.parameters(), strict=True):
         present = state.read_weight(parameter).clone() if swap else None
-        state.write_weight(parameter, averaged.detach().to(bridge.root_device))
+        state.write_weight(parameter, averaged.detach().to(device))
         if present is not None:
             averaged.data.copy_(present)

@@ -1,31 +1,31 @@
 """Carrying the running totals of ``self.log(on_epoch=True)`` over a mid-epoch checkpoint."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch
 
+from rankwise.lightning.internals.stock_types import ResultCollection
+
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 
 
-class Running(NamedTuple):
+class RunningTotal(NamedTuple):
     key: str
     meta: Any
     value: Any
     rows: Any
 
 
-def hold(results: Any) -> list[Running]:
+def hold(results: ResultCollection) -> list[RunningTotal]:
     """This rank's totals so far. Cheap enough for every step: Lightning replaces these tensors and never edits them."""
     return [
-        Running(key, item.meta, item.value, item.cumulated_batch_size if item.meta.is_mean_reduction else 1)
+        RunningTotal(key, item.meta, item.value, item.cumulated_batch_size if item.meta.is_mean_reduction else 1)
         for key, item in results.items()
         if item.is_tensor and item.meta.on_epoch and item.update_called and not item.has_reset
     ]
 
 
-def as_plain_values(held: list[Running]) -> list[dict[str, Any]]:
+def as_plain_values(held: list[RunningTotal]) -> list[dict[str, Any]]:
     found = []
     for key, meta, value, rows in held:
         if meta.sync.group is None and (count := int(rows)):
@@ -39,7 +39,7 @@ def as_plain_values(held: list[Running]) -> list[dict[str, Any]]:
     return found
 
 
-def add(results: Any, totals: list[dict[str, Any]], device: torch.device) -> None:
+def add(results: ResultCollection, totals: list[dict[str, Any]], device: torch.device) -> None:
     """Call at the epoch's end, by when the resumed run has logged the names with arguments of its own, if at all."""
     for total in totals:
         item = results.get(total["key"])

@@ -1,22 +1,19 @@
 """Where a fit stands, exactly, at whatever moment a checkpoint is asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
+from rankwise.context import RankContext
 from rankwise.data import positions, randomness
 from rankwise.data.feed import name_of
 from rankwise.data.reader import Point, Position, Reader
-from rankwise.lightning.internals import totals
-from rankwise.lightning.internals.fetching import current_fetch, driver_of
+from rankwise.lightning.internals.data.fetching import current_fetch, readers_of
+from rankwise.lightning.internals.metrics import totals
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.validation import ValidationGivenUp
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.preemption.validation import ValidationGivenUp
+from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 
 # What has happened last, and so what a resumed run still owes.
 TRAINED = "trained"
@@ -27,34 +24,34 @@ EPOCH_OVER = "epoch over"
 MID_EPOCH = (TRAINED, VALIDATED, BATCH_OVER)
 
 
-class Moment(NamedTuple):
+class FitPosition(NamedTuple):
     counters: dict[str, Any]
     loaders: list[Any]
     """A ``Point`` for each reader or, once the epoch's data is over, its ``Position``."""
     random: Any
-    carried: list[dict[str, Any]]
-    logged: list[totals.Running]
+    resumed_totals: list[dict[str, Any]]
+    logged: list[totals.RunningTotal]
     evaluation_warm: bool
 
 
 class Progress:
     """Follows the fit loop. Gradients are in no checkpoint, so a moment inside a step counts as the one before it."""
 
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, context: RankContext, patches: Patches) -> None:
         self._trainer = trainer
-        self._core = bridge.core
+        self._context = context
         self._fit_loop = fit_loop = trainer.fit_loop
         self._loop = loop = fit_loop.epoch_loop
         self.stage: str | None = None
-        self.carried: list[dict[str, Any]] = []
+        self.resumed_totals: list[dict[str, Any]] = []
         """What was logged in this epoch before it was resumed."""
         self.evaluation_was_warm = False
-        self._before_step: Moment | None = None
+        self._before_step: FitPosition | None = None
         self._ready_before = 0
-        self._resumed_marks: list[Any] = []
+        self._resumed_cursors: list[Any] = []
         self._resumed_cycled: list[bool] = []
-        self._stopped: Moment | None = None
-        """The moment to save, where the loop has gone past it on its way out."""
+        self._stopped: FitPosition | None = None
+        """The position to save, where the loop has gone past it on its way out."""
         self._random_at_stop: Any = None
         patches.around(fit_loop, "on_advance_start", self._start_epoch)
         patches.around(loop, "advance", self._advance)
@@ -65,15 +62,14 @@ class Progress:
 
     @property
     def readers(self) -> list[Reader]:
-        driver = driver_of(self._fit_loop)
-        return [] if driver is None else driver.readers
+        return readers_of(self._fit_loop)
 
     def _start_epoch(self, stock: Callable[[], None]) -> None:
         self.stage, self._stopped, self._random_at_stop = EPOCH_OVER, None, None
         self._before_step = self._now()
         stock()
 
-    def _advance(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+    def _advance(self, stock: Callable[[Any], None], fetcher: DataFetcher) -> None:
         if self.stage == BATCH_OVER and not self._loop._should_accumulate():
             self._before_step = self._now()
         stage, self.stage, self._stopped, self._random_at_stop = self.stage, TRAINED, None, None
@@ -85,7 +81,7 @@ class Progress:
             raise
 
     def _validate(self, stock: Callable[[], Any]) -> Any:
-        before = self._moment() if self.stage == TRAINED else None
+        before = self._position() if self.stage == TRAINED else None
         try:
             return stock()
         except ValidationGivenUp:
@@ -98,13 +94,13 @@ class Progress:
             self.stage = VALIDATED
         stock()
 
-    def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+    def _end_batch(self, stock: Callable[[Any], None], fetcher: DataFetcher) -> None:
         if self._trainer.should_stop and not self._validation_is_due(fetcher):
-            self._random_at_stop = randomness.capture(self._core.device)  # stopping adds a validation, which draws
+            self._random_at_stop = randomness.capture(self._context.device)  # stopping adds a validation, which draws
         stock(fetcher)
         self.stage = BATCH_OVER
 
-    def _validation_is_due(self, fetcher: Any) -> bool:
+    def _validation_is_due(self, fetcher: DataFetcher) -> bool:
         with Patches() as patches:
             patches.set(self._trainer, "should_stop", False)
             return bool(self._loop._should_check_val_fx(fetcher))
@@ -116,20 +112,20 @@ class Progress:
         )
         if stops and self.stage == BATCH_OVER and not self._loop._num_ready_batches_reached():
             # Lightning now counts the epoch as done, though its data is not.
-            moment = self._moment()
-            self._stopped = moment._replace(counters=moment.counters | {"stopped": True})
-        totals.add(self._loop._results, self.carried, self._core.device)
-        self.stage, self.carried, self._random_at_stop = EPOCH_HOOKS, [], None
+            position = self._position()
+            self._stopped = position._replace(counters=position.counters | {"stopped": True})
+        totals.add(self._loop._results, self.resumed_totals, self._context.device)
+        self.stage, self.resumed_totals, self._random_at_stop = EPOCH_HOOKS, [], None
         stock()
         self.stage = EPOCH_OVER
 
     def resumed(self, stage: str, cycled: list[bool]) -> None:
         """The loop has been put back into an epoch, and has fetched nothing yet."""
         self.stage, self._ready_before = stage, -1
-        self._resumed_marks, self._resumed_cycled = [reader.cursor for reader in self.readers], cycled
+        self._resumed_cursors, self._resumed_cycled = [reader.cursor for reader in self.readers], cycled
         self._before_step = self._now()
 
-    def _now(self) -> Moment:
+    def _now(self) -> FitPosition:
         loop, readers, stage = self._loop, self.readers, self.stage
         fetch = current_fetch(self._fit_loop)
         counters = {
@@ -146,17 +142,16 @@ class Progress:
         }
         loaders: list[Any]
         if stage in MID_EPOCH and not counters["last"]:
-            cursors = fetch.cursors if fetch else self._resumed_marks or [None] * len(readers)
+            cursors = fetch.cursors if fetch else self._resumed_cursors or [None] * len(readers)
             loaders = [reader.point(cursor) for reader, cursor in zip(readers, cursors, strict=True)]
         else:
             loaders = [reader.position(Point(reader.cursor), epoch_over=True) for reader in readers]
-        random = self._random_at_stop or randomness.capture(self._core.device)
-        evaluation = driver_of(loop.val_loop)
-        warm = self.evaluation_was_warm or (evaluation is not None and any(each.is_warm for each in evaluation.readers))
-        return Moment(counters, loaders, random, self.carried, totals.hold(loop._results), warm)
+        random = self._random_at_stop or randomness.capture(self._context.device)
+        warm = self.evaluation_was_warm or any(reader.is_warm for reader in readers_of(loop.val_loop))
+        return FitPosition(counters, loaders, random, self.resumed_totals, totals.hold(loop._results), warm)
 
-    def _moment(self) -> Moment:
-        loop, before = self._loop, self._before_step
+    def _position(self) -> FitPosition:
+        loop, before = cast(Any, self._loop), self._before_step
         if self.stage in MID_EPOCH and before is not None and before.counters["step"] == loop.global_step:
             unfinished = loop.batch_progress.current.processed <= self._ready_before
             if unfinished or loop._should_accumulate():
@@ -167,23 +162,25 @@ class Progress:
         """Collective: what a checkpoint holds for data. None before training has begun."""
         if self.stage is None:
             return None
-        moment = self._stopped or self._moment()
-        counters = moment.counters
+        position = self._stopped or self._position()
+        counters = position.counters
         epochs = counters["epoch"] + (counters["stage"] != EPOCH_OVER)
         loaders: list[Position] = [
             (reader.position(at) if isinstance(at, Point) else at) | {"name": name_of(reader.loader), "epochs": epochs}
-            for reader, at in zip(self.readers, moment.loaders, strict=False)
+            for reader, at in zip(self.readers, position.loaders, strict=False)
         ]
         connector = self._trainer._logger_connector
         metrics = connector.callback_metrics if self.stage == EPOCH_HOOKS else connector._callback_metrics
         entry = positions.gather(
-            self._core.context,
+            self._context,
             loaders,
-            moment.random,
-            totals=moment.carried + totals.as_plain_values(moment.logged) if counters["stage"] in MID_EPOCH else [],
+            position.random,
+            totals=position.resumed_totals + totals.as_plain_values(position.logged)
+            if counters["stage"] in MID_EPOCH
+            else [],
             metrics={name: value.item() for name, value in metrics.items() if _is_number(value)},
         )
-        return entry | {"evaluation_warm": moment.evaluation_warm, "trainer": counters}
+        return entry | {"evaluation_warm": position.evaluation_warm, "trainer": counters}
 
 
 def _is_number(value: Any) -> bool:

@@ -1,7 +1,5 @@
 """A ``CombinedLoader`` that iterates our readers, and remembers what it has fetched."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -23,8 +21,8 @@ class Fetch(NamedTuple):
     """Some loaders gave a filler and others did not, so the filler's rows count again."""
 
 
-class Driver:
-    """Takes over a ``CombinedLoader``'s iteration. ``combined.driver`` until ``release``."""
+class CombinedReader:
+    """Takes over a ``CombinedLoader``'s iteration. It is ``combined.combined_reader`` until ``release``."""
 
     def __init__(self, combined: Any, readers: list[Reader]) -> None:
         self.readers = readers
@@ -33,8 +31,9 @@ class Driver:
         self.cycled: list[bool] = []
         """For the next pass."""
         self.stock: Any = type(combined)
-        combined.driver = self
-        combined.__class__ = _driven(combined.__class__)  # iter() and next() look only at the class
+        combined.combined_reader = self
+        # iter() and next() look only at the class, and the loop has made this object and keeps it in a local variable.
+        combined.__class__ = _delegating(combined.__class__)
 
     def start(self, combined: Any) -> Any:
         self.fetches.clear()
@@ -63,10 +62,10 @@ class Driver:
 
 
 @cache
-def _driven(stock: type) -> type:
+def _delegating(stock: type) -> type:
     methods = {
-        "__iter__": lambda combined: combined.driver.start(combined),
-        "__next__": lambda combined: combined.driver.fetch(combined),
+        "__iter__": lambda combined: combined.combined_reader.start(combined),
+        "__next__": lambda combined: combined.combined_reader.fetch(combined),
         "__reduce_ex__": lambda combined, protocol: (_blank, (stock,), _ordinary_state(combined)),
     }
     return type(stock.__name__, (stock,), methods)
@@ -77,26 +76,34 @@ def _blank(stock: type) -> Any:
 
 
 def _ordinary_state(combined: Any) -> dict[str, Any]:
-    state = {name: value for name, value in vars(combined).items() if name != "driver"}
+    state = {name: value for name, value in vars(combined).items() if name != "combined_reader"}
     if combined._iterator is not None:  # after an exception, Lightning's teardown asks it for its length
         state["_iterator"] = type(combined._iterator)(combined._flattened, combined._limits)
     return state
 
 
-def driver_of(loop: Any) -> Driver | None:
-    driver = getattr(loop._combined_loader, "driver", None)
-    return driver if isinstance(driver, Driver) else None
+def combined_reader_of(loop: Any) -> CombinedReader | None:
+    combined_reader = getattr(loop._combined_loader, "combined_reader", None)
+    return combined_reader if isinstance(combined_reader, CombinedReader) else None
+
+
+def readers_of(loop: Any) -> list[Reader]:
+    return [] if (combined := combined_reader_of(loop)) is None else combined.readers
 
 
 def current_fetch(loop: Any) -> Fetch | None:
     """That of the batch which the loop has last been given. Its fetcher may hold a later one."""
-    driver = driver_of(loop)
+    combined_reader = combined_reader_of(loop)
     behind = len(getattr(loop._data_fetcher, "batches", ())) + 1
-    return driver.fetches[-behind] if driver is not None and len(driver.fetches) >= behind else None
+    return (
+        combined_reader.fetches[-behind]
+        if combined_reader is not None and len(combined_reader.fetches) >= behind
+        else None
+    )
 
 
 def release(loop: Any) -> None:
     """Leave an ordinary ``CombinedLoader`` behind."""
-    if (driver := driver_of(loop)) is not None:
+    if (combined_reader := combined_reader_of(loop)) is not None:
         combined = loop._combined_loader
-        combined.__class__, combined.__dict__ = driver.stock, _ordinary_state(combined)
+        combined.__class__, combined.__dict__ = combined_reader.stock, _ordinary_state(combined)

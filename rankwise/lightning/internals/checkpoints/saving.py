@@ -1,36 +1,42 @@
 """Where Lightning's saving assumes one finished file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, Protocol
 
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.saves import wait_for_saves
+from rankwise.checkpoints.files import PathLike
+from rankwise.checkpoints.saves import Saves
 from rankwise.collectives import Collective
+from rankwise.context import RankContext
 from rankwise.diagnostics.activity import operation
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import Trainer
 
 
-def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    patches.enter_context(bridge.checkpoints.during_call())
-    sharded = storage.is_sharded(bridge.core.context)
+class Files(Protocol):
+    def loading(self, path: PathLike | None) -> AbstractContextManager[None]: ...
+
+    def snapshotting(self) -> AbstractContextManager[None]: ...
+
+
+def install(
+    trainer: Trainer, namespace: Namespace, context: RankContext, saves: Saves, files: Files, patches: Patches
+) -> None:
+    sharded = storage.is_sharded(context)
     if sharded and not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
         # It stays after the call: the optimizer state is still spread over the ranks then.
-        trainer.save_checkpoint = _ShardedSave(trainer)
+        vars(trainer)["save_checkpoint"] = _ShardedSave(trainer, files)
     patches.around(trainer, "save_checkpoint", _as_one_operation)
 
     def resume_start(start: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         # Lightning loads under a process-wide lock. Ranks may be threads, so they must not wait for each other in it.
-        with bridge.checkpoints.loading(checkpoint_path):
+        with files.loading(checkpoint_path):
             start(checkpoint_path, *args, **kwargs)
 
     patches.around(trainer._checkpoint_connector, "resume_start", resume_start)
@@ -40,9 +46,9 @@ def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
     def attach_model_callbacks(attach: Callable[[], None]) -> None:
         attach()
         for callback in trainer.callbacks:
-            if isinstance(callback, bridge.namespace.module("callbacks").ModelCheckpoint):
-                patches.around(callback, "file_exists", _exists_or_is_under_way)
-                patches.around(callback, "_link_checkpoint", _link_when_whole)
+            if isinstance(callback, namespace.module("callbacks").ModelCheckpoint):
+                patches.around(callback, "file_exists", partial(_exists_or_is_under_way, saves))
+                patches.around(callback, "_link_checkpoint", partial(_link_when_whole, saves))
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", attach_model_callbacks)
 
@@ -57,21 +63,22 @@ def _as_one_operation(save: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 class _ShardedSave:
     """``trainer.save_checkpoint``. Whoever else asks the strategy for its state gets real tensors."""
 
-    trainer: Any
+    trainer: Trainer
+    files: Files
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.trainer.strategy.checkpoints.snapshotting():
+        with self.files.snapshotting():
             return type(self.trainer).save_checkpoint(self.trainer, *args, **kwargs)
 
 
-def _exists_or_is_under_way(exists: Callable[..., bool], filepath: str, trainer: Any) -> bool:
+def _exists_or_is_under_way(saves: Saves, exists: Callable[..., bool], filepath: str, trainer: Trainer) -> bool:
     """Or else ModelCheckpoint would hand out a name twice."""
-    save = trainer.strategy.core.saves.under_way
+    save = saves.under_way
     return exists(filepath, trainer) or (save is not None and str(save.path) == str(filepath))
 
 
-def _link_when_whole(link: Callable[..., None], trainer: Any, *paths: str) -> None:
-    wait_for_saves(trainer.strategy)
+def _link_when_whole(saves: Saves, link: Callable[..., None], trainer: Trainer, *paths: str) -> None:
+    saves.finish()
     link(trainer, *paths)
 
 
@@ -86,11 +93,11 @@ class PluginSave:
     """A save that Lightning's ``AsyncCheckpointIO`` has queued on its one thread."""
 
     io: Any
-    path: Any
+    path: PathLike
     collective: Collective
     _removals: list[Future[None]] = field(default_factory=list)
 
-    def then_remove(self, path: Any) -> None:
+    def then_remove(self, path: PathLike) -> None:
         def remove() -> None:
             if self.io._error is None:
                 self.io.remove_checkpoint(path)

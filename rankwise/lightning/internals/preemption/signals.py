@@ -1,47 +1,53 @@
 """What a Trainer does once the ranks have agreed on a signal. Replaces Lightning's own handlers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from rankwise.checkpoints import wait_for_saves
 from rankwise.collectives.control import PREEMPTED, Flag
+from rankwise.context import RankContext
 from rankwise.health.preemption import preempted
+from rankwise.lightning.internals.engine_view import EngineView
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.restarts import Restarts
-from rankwise.lightning.internals.stopping import Stopping
-from rankwise.lightning.internals.validation import Validation, steps_match_across_ranks
+from rankwise.lightning.internals.preemption.restarts import Restarts
+from rankwise.lightning.internals.preemption.stopping import Stopping
+from rankwise.lightning.internals.preemption.validation import Validation, steps_match_across_ranks
+from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 from rankwise.rank_zero import rank_zero_info
 
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
-
-def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
+def install(trainer: Trainer, namespace: Namespace, context: RankContext, engine: EngineView, patches: Patches) -> None:
     trainer._signal_connector.received_sigterm = False
     patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-    restarts = Restarts(trainer, bridge, patches)
+    restarts = Restarts(trainer, context, patches)
     if trainer.state.fn == "fit":
-        _Fit(trainer, bridge, patches, restarts)
+        stopping = Stopping(trainer, namespace, context, patches)
+        _Fit(trainer, context, restarts, stopping, Validation(trainer, namespace, context, engine, patches), patches)
     else:
         step = "_predict_step" if trainer.predicting else "_evaluation_step"
-        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, bridge))
-        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, bridge))
+        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, namespace, context))
+        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, context))
 
 
 class _Fit:
     """Saves at the next optimizer-step boundary, and leaves."""
 
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, restarts: Restarts) -> None:
-        self._trainer = trainer
-        self._bridge = bridge
-        self._control = bridge.core.context.control
-        self._restarts = restarts
-        self._stopping = Stopping(trainer, bridge, patches)
-        self._validation = Validation(trainer, bridge, patches, lambda: self._is_between_steps and not self._is_tuning)
+    def __init__(
+        self,
+        trainer: Trainer,
+        context: RankContext,
+        restarts: Restarts,
+        stopping: Stopping,
+        validation: Validation,
+        patches: Patches,
+    ) -> None:
+        self._trainer, self._context = trainer, context
+        self._restarts, self._stopping, self._validation = restarts, stopping, validation
+        validation.may_leave = lambda: self._is_between_steps and not self._is_tuning
         self._is_set_up = False
         self._open_runs = 0
         patches.around(trainer, "_run_stage", self._run_stage)
@@ -49,7 +55,7 @@ class _Fit:
         patches.around(trainer.fit_loop, "on_advance_end", self._end_epoch)
         patches.around(trainer.fit_loop, "run", self._run)
 
-    def _end_batch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+    def _end_batch(self, stock: Callable[[Any], None], fetcher: DataFetcher) -> None:
         if self._validation.is_given_up_in(partial(stock, fetcher)):
             self._save_and_leave()
         if self._must_leave and self._is_between_steps and not self._trainer.fit_loop.epoch_loop._is_training_done:
@@ -83,7 +89,7 @@ class _Fit:
 
     @property
     def _must_leave(self) -> bool:
-        agreed = self._control.agreed
+        agreed = self._context.control.agreed
         return bool(agreed and agreed & PREEMPTED and not self._is_tuning)
 
     @property
@@ -97,36 +103,40 @@ class _Fit:
         return bool(
             (trainer.should_stop and trainer.fit_loop._can_stop_early)
             or 0 <= trainer.max_steps <= trainer.global_step
-            or 0 <= trainer.max_epochs <= trainer.current_epoch
+            or 0 <= cast(int, trainer.max_epochs) <= trainer.current_epoch
         )
 
     def _save_and_leave(self) -> NoReturn:
         path = self._restarts.preemption_path()
         self._trainer.save_checkpoint(path, weights_only=False)
-        wait_for_saves(self._bridge.core)
-        _leave(self._trainer, self._bridge, f"after step {self._trainer.global_step}, which is saved in {path}")
+        wait_for_saves(self._trainer.strategy)
+        _leave(self._trainer, self._context, f"after step {self._trainer.global_step}, which is saved in {path}")
 
 
-def _evaluate_batch(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not steps_match_across_ranks(trainer._active_loop, bridge):
+def _evaluate_batch(
+    trainer: Trainer, namespace: Namespace, context: RankContext, stock: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if not steps_match_across_ranks(trainer._active_loop, namespace):
         return stock(*args, **kwargs)
-    return _leave_if_signalled(trainer, bridge, stock, *args, **kwargs)
+    return _leave_if_signalled(trainer, context, stock, *args, **kwargs)
 
 
-def _leave_if_signalled(trainer: Any, bridge: Bridge, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _leave_if_signalled(
+    trainer: Trainer, context: RankContext, stock: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """Validate, test and predict have nothing to save."""
     result = stock(*args, **kwargs)
-    if bridge.core.context.control.exchange() & PREEMPTED:
-        _leave(trainer, bridge, f"trainer.{trainer.state.fn.value}()")
+    if context.control.exchange() & PREEMPTED:
+        _leave(trainer, context, f"trainer.{cast(Enum, trainer.state.fn).value}()")
     return result
 
 
-def _leave(trainer: Any, bridge: Bridge, where: str) -> NoReturn:
-    flags = bridge.core.context.control.agreed
+def _leave(trainer: Trainer, context: RankContext, where: str) -> NoReturn:
+    flags = context.control.agreed
     for logger in trainer.loggers:
         logger.save()
         logger.finalize("finished")
     rank_zero_info("Stopped %s.", where)
     trainer._signal_connector.received_sigterm = bool(flags & Flag.TERMINATE)
-    bridge.teardown()  # all ranks are here, so engines can hand back whole weights, which after a fault they cannot
-    raise preempted(flags, bridge.plan.options)
+    trainer.strategy.teardown()  # with all ranks here, engines can hand back whole weights; after a fault they cannot
+    raise preempted(flags, context.options)

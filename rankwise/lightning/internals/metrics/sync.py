@@ -1,19 +1,17 @@
 """What ``self.log`` writes to. Logging never communicates: values are exchanged by name at fixed points."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from rankwise.collectives.by_name import Contribution, NamedReducer
+from rankwise.data.feed import Feed
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import LightningModule, ResultCollection
 
 K = TypeVar("K")
 
@@ -46,19 +44,22 @@ class Logged:
 class MetricSync:
     """Takes over one loop's result collection, which goes on holding each rank's own totals."""
 
-    def __init__(self, results: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(
+        self, results: ResultCollection, module: LightningModule, namespace: Namespace, feed: Feed, patches: Patches
+    ) -> None:
         self._results = results
-        self._bridge = bridge
-        self._lightning = bridge.namespace.module("trainer.connectors.logger_connector.result")
+        self._module = module
+        self._feed = feed
+        self._lightning = namespace.module("trainer.connectors.logger_connector.result")
         self._stock_log, self._stock_cache = results.log, results._get_cache
         self._arguments: dict[str, tuple[Any, ...]] = {}
         self._shared: dict[str, Logged] = {}
         self._this_step: dict[Logged, Contribution] = {}
         self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
-        self._step_reducer: NamedReducer[Logged] = NamedReducer(bridge.core.collective)
-        self._epoch_reducer: NamedReducer[Logged] = NamedReducer(bridge.core.collective)
+        self._step_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
+        self._epoch_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
         patches.set(results, "log", torch.compiler.disable(self._log))
-        if bridge.world_size > 1:
+        if feed.context.world_size > 1:
             patches.set(results, "_get_cache", self._read)
 
     def _log(self, fx: str, name: str, value: Any, *, batch_size: int | None = None, **options: Any) -> None:
@@ -70,11 +71,11 @@ class MetricSync:
         if ours:
             options["sync_dist_fn"] = self._lightning._Sync.no_op
             # A step that fetches for itself has no results.batch the first time.
-            in_step = results.batch is not None or self._bridge.core.feed.open_batches > 0
-            if is_tensor and in_step and self._bridge.core.feed.has_no_rows:
+            in_step = results.batch is not None or self._feed.open_batches > 0
+            if is_tensor and in_step and self._feed.has_no_rows:
                 return
-            if (rows := self._bridge.core.feed.gathered_rows) is not None:
-                if is_tensor and options["sync_dist"] and self._bridge.core.context.replica.rank:
+            if (rows := self._feed.gathered_rows) is not None:
+                if is_tensor and options["sync_dist"] and self._feed.context.replica.rank:
                     return  # the replica's first rank logs the same value
                 batch_size = batch_size or rows
         arguments = (results.dataloader_idx, *options.values())
@@ -97,7 +98,7 @@ class MetricSync:
             if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
                 self._shared[key] = _describe(key, fx, item.meta)
         if is_tensor and options["on_step"] and (logged := self._shared.get(key)):
-            weight = self._bridge.core.feed.batch_share if batch_size is None else batch_size
+            weight = self._feed.batch_share if batch_size is None else batch_size
             self._this_step[logged] = Contribution(item._forward_cache, logged.reduce_fx, weight)
 
     def _read(self, item: Any, on_step: bool) -> Any:
@@ -122,7 +123,7 @@ class MetricSync:
     def exchange_held_steps(self) -> dict[int, dict[str, Tensor]]:
         """Collective: the reduced values of the steps held so far, by step and by the name that loggers use."""
         own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
-        reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._bridge.core.collective)
+        reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._feed.context.world)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for (step, logged), value in reducer.reduce(self._counted(own)).items():
             if (item := self._item(logged)).meta.logger:
@@ -144,7 +145,7 @@ class MetricSync:
                 item._computed = item.value.compute()
 
     def _counted(self, own: dict[K, Contribution]) -> dict[K, Contribution]:
-        return {} if self._bridge.core.context.repeats_rows else own
+        return {} if self._feed.context.repeats_rows else own
 
     def _item(self, logged: Logged) -> Any:
         """The entry for a name, made empty if only other ranks have logged it."""
@@ -158,7 +159,7 @@ class MetricSync:
             meta.sync = self._lightning._Sync(_should=is_tensor, fn=self._lightning._Sync.no_op)
             item = self._results[logged.key] = self._lightning._ResultMetric(meta, is_tensor)
             if logged.metric_attribute is not None:
-                item.value = self._bridge.lightning_module.get_submodule(logged.metric_attribute)
+                item.value = self._module.get_submodule(logged.metric_attribute)
         item = self._results[logged.key]
         item.has_reset = False
         return item

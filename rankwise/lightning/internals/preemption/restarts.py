@@ -1,27 +1,24 @@
 """A requeued or restarted fit goes on from its own newest checkpoint, and no other job does."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankwise.checkpoints import lineage
 from rankwise.checkpoints.index import CheckpointIndex
-from rankwise.lightning.internals import hyperparameters
+from rankwise.context import RankContext
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.preemption import hyperparameters
+from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.rank_zero import rank_zero_info, rank_zero_warn
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
 
 class Restarts:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, context: RankContext, patches: Patches) -> None:
         self._trainer = trainer
-        self._bridge = bridge
-        self._layout = bridge.plan.layout
+        self._world = context.world
+        self._layout = context.layout
         self._index: CheckpointIndex | None = None
         self._has_looked = False
         self._connector = trainer._checkpoint_connector
@@ -33,7 +30,7 @@ class Restarts:
     def preemption_path(self) -> str:
         """Collective. One file a run, which each later preemption replaces."""
         token = secrets.token_hex(4) if self._index is None else self._index.entries.token
-        return self._bridge.broadcast(os.path.join(self._trainer.default_root_dir, f"preempted-{token}.ckpt"))
+        return self._world.broadcast(os.path.join(self._trainer.default_root_dir, f"preempted-{token}.ckpt"))
 
     def note_end(self) -> None:
         if self._index is not None and self._trainer.should_stop:
@@ -51,11 +48,11 @@ class Restarts:
     def _resume(self, stock: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         is_start, self._has_looked = not self._has_looked, True  # the Tuner's callbacks load again later
         if is_start:
-            candidates, stopped_at = self._bridge.broadcast(self._open_index())
+            candidates, stopped_at = self._world.broadcast(self._open_index())
             for path in candidates:
                 stock(path, *args, **kwargs)
                 checkpoint = self._connector._loaded_checkpoint
-                if self._bridge.broadcast(lineage.descends(self._layout, checkpoint.get("rankwise", {}).get("origin"))):
+                if self._world.broadcast(lineage.descends(self._layout, checkpoint.get("rankwise", {}).get("origin"))):
                     instead = f", in place of ckpt_path={checkpoint_path}" if checkpoint_path else ""
                     rank_zero_info("This job was restarted, and resumes from its own checkpoint %s%s.", path, instead)
                     self._warn_of_other_hyperparameters(checkpoint, path)
@@ -73,7 +70,7 @@ class Restarts:
 
     def _warn_of_other_hyperparameters(self, checkpoint: dict[str, Any], path: str) -> None:
         """Not an error: a dated folder or the number of ranks may differ, and the job must not lose its progress."""
-        module = self._bridge.lightning_module
+        module = self._trainer.lightning_module
         if changes := hyperparameters.changes(checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY), module.hparams):
             rank_zero_warn(
                 f"{path} was saved with other hyperparameters ({'; '.join(changes)}), and this fit goes on from its "
@@ -82,9 +79,9 @@ class Restarts:
             )
 
     def _open_index(self) -> tuple[list[str], int | None]:
-        if not self._bridge.is_global_zero:
+        if self._world.rank != 0:
             return [], None
-        model = type(self._bridge.lightning_module).__qualname__
+        model = type(self._trainer.lightning_module).__qualname__
         self._index = CheckpointIndex(self._trainer.default_root_dir, self._layout, model)
         return self._index.existing(), self._index.entries.stopped_at
 

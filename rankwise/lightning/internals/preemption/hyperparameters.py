@@ -1,7 +1,5 @@
 """Comparing a module's hyperparameters with a checkpoint's."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from argparse import Namespace

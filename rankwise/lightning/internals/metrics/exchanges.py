@@ -1,26 +1,28 @@
 """The fixed points in Lightning's loops at which ranks exchange what they have logged."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rankwise.lightning.internals.metric_sync import MetricSync
+import torch
+
+from rankwise.data.feed import Feed
+from rankwise.lightning.internals.metrics.sync import MetricSync
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import Trainer
 
 _NOTHING = nullcontext()
 
 
-def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    epoch_loop = trainer.fit_loop.epoch_loop
+def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
+    module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    if module._compiler_ctx is not None:  # tracing self.log recompiles at best, or crashes
+        patches.around(module, "log", torch.compiler.disable(lambda log, *args, **kwargs: log(*args, **kwargs)))
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    syncs = {id(loop._results): MetricSync(loop._results, bridge, patches) for loop in loops}
-    after = _Exchanges(trainer, bridge, syncs, patches).after_action if bridge.world_size > 1 else {}
-    is_idle = type(trainer.profiler) is bridge.namespace.module("profilers").PassThroughProfiler
+    syncs = {id(loop._results): MetricSync(loop._results, module, namespace, feed, patches) for loop in loops}
+    after = _Exchanges(trainer, namespace, syncs, patches).after_action if feed.context.world_size > 1 else {}
+    is_idle = type(trainer.profiler) is namespace.module("profilers").PassThroughProfiler
     stock_profile = trainer.profiler.profile
 
     # Lightning runs every hook inside profiler.profile(name): the one place that is between any two of them.
@@ -39,11 +41,11 @@ def _followed_by(profiled: AbstractContextManager[Any], then: Callable[[], None]
 
 
 class _Exchanges:
-    def __init__(self, trainer: Any, bridge: Bridge, syncs: dict[int, MetricSync], patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, syncs: dict[int, MetricSync], patches: Patches) -> None:
         self._trainer = trainer
-        self._bridge = bridge
+        self._namespace = namespace
         self._syncs = syncs
-        module = f"[LightningModule]{type(bridge.lightning_module).__name__}"
+        module = f"[LightningModule]{type(trainer.lightning_module).__name__}"
         self._batch_end = f"{module}.on_train_batch_end"
         self.after_action: dict[str, Callable[[], None]] = {
             f"{module}.on_train_start": self._look_for_late_logging,
@@ -65,10 +67,10 @@ class _Exchanges:
 
     def _look_for_late_logging(self) -> None:
         """``on_train_batch_end`` may log too. That costs a second exchange, so only where it runs user code."""
-        owners = (self._bridge.lightning_module, *self._trainer.callbacks)
+        owners: tuple[Any, ...] = (self._trainer.lightning_module, *self._trainer.callbacks)
         homes = [getattr(owner.on_train_batch_end, "__module__", None) or "" for owner in owners]
-        by_user = any(not home.startswith((f"{self._bridge.namespace.name}.", "rankwise.")) for home in homes)
-        if self._bridge.reduce_boolean_decision(by_user, all=False):
+        by_user = any(not home.startswith((f"{self._namespace.name}.", "rankwise.")) for home in homes)
+        if self._trainer.strategy.reduce_boolean_decision(by_user, all=False):
             self.after_action[self._batch_end] = self._exchange_step
 
     def _at_evaluation_step(self, stock: Callable[[int], None], step: int) -> None:

@@ -4,41 +4,40 @@ Lightning guesses that moment from its counters, and then skips or repeats work.
 restart logic is switched off, the counters are set from the entry, and what was still owed is done here.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rankwise.data import positions, randomness
+from rankwise.data.feed import Feed
 from rankwise.data.inspection import length_of
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
-from rankwise.lightning.internals.fetching import driver_of
+from rankwise.lightning.internals.checkpoints.progress import BATCH_OVER, EPOCH_HOOKS, MID_EPOCH, VALIDATED, Progress
+from rankwise.lightning.internals.data.fetching import combined_reader_of, readers_of
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.progress import BATCH_OVER, EPOCH_HOOKS, MID_EPOCH, VALIDATED, Progress
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 
 
 class Resume:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
         self._trainer = trainer
-        self._bridge = bridge
-        self._core = bridge.core
-        self._fit_loop = fit_loop = trainer.fit_loop
-        self._loop = loop = fit_loop.epoch_loop
-        self._progress = Progress(trainer, bridge, patches)
+        self._namespace = namespace
+        self._feed, self._context = feed, feed.context
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._fit_loop: Any = fit_loop  # Lightning's annotations omit the counters that we set
+        self._loop = loop
+        self._progress = Progress(trainer, feed.context, patches)
         self._entry: dict[str, Any] = {}
         """The loaded entry, until the first epoch has started from it."""
         self._at: dict[str, Any] = {}
         """Its counters, from when the fit itself starts: before that, the Tuner may run the loop."""
         self._holds_loaders = False
-        self._core.feed.after_fit = None
+        self._feed.after_fit = None
         connector = trainer._checkpoint_connector
         patches.around(connector, "dump_checkpoint", self._dump)
         patches.around(connector, "_restore_modules_and_callbacks", self._load)
@@ -78,11 +77,11 @@ class Resume:
         try:
             results = stock()
         except BaseException:
-            if self._core.world_size == 1:  # others may be gone, and the entry needs them all
+            if self._context.world_size == 1:  # others may be gone, and the entry needs them all
                 with suppress(Exception):  # never in place of the first cause
-                    self._core.feed.after_fit = self._entry or self._progress.entry()
+                    self._feed.after_fit = self._entry or self._progress.entry()
             raise
-        self._core.feed.after_fit = self._entry or self._progress.entry()
+        self._feed.after_fit = self._entry or self._progress.entry()
         return results
 
     def _run(self, stock: Callable[[], None]) -> None:
@@ -101,8 +100,8 @@ class Resume:
     def _restore_metrics(self) -> None:
         """Plateau schedulers and callbacks may read them before anything is logged again."""
         ranks = self._entry["ranks"]
-        saved = ranks[self._core.rank % len(ranks)]["metrics"]
-        metrics = {name: torch.tensor(value, device=self._core.device) for name, value in saved.items()}
+        saved = ranks[self._context.rank % len(ranks)]["metrics"]
+        metrics = {name: torch.tensor(value, device=self._context.device) for name, value in saved.items()}
         self._trainer._logger_connector._callback_metrics.update(metrics)
 
     def _restore_counters(self) -> None:
@@ -136,7 +135,7 @@ class Resume:
         readers = self._progress.readers
         self._progress.evaluation_was_warm = self._entry["evaluation_warm"]
         if len(readers) != len(self._entry["loaders"]):
-            self._core.context.warn_once(
+            self._context.warn_once(
                 f"The checkpoint was saved with {len(self._entry['loaders'])} training loaders and there are "
                 f"{len(readers)} now, so the epoch starts from its beginning."
             )
@@ -148,8 +147,8 @@ class Resume:
         self._restore_random()
 
     def _restore_random(self) -> None:
-        if (state := positions.random_state(self._core.context, self._entry)) is not None:
-            randomness.restore(state, self._core.device)
+        if (state := positions.random_state(self._context, self._entry)) is not None:
+            randomness.restore(state, self._context.device)
 
     @property
     def _is_mid_epoch(self) -> bool:
@@ -161,9 +160,9 @@ class Resume:
             stock()
             return
         self._set_epochs(self._at["epoch"] + 1, self._at["epoch"])
-        self._fit_loop._restart_stage = self._bridge.namespace.module("loops.fit_loop").RestartStage.RESTARTED_MID_EPOCH
+        self._fit_loop._restart_stage = self._namespace.module("loops.fit_loop").RestartStage.RESTARTED_MID_EPOCH
         stock()
-        callbacks = self._bridge.namespace.module("callbacks")
+        callbacks = self._namespace.module("callbacks")
         for callback in self._trainer.callbacks:
             if isinstance(callback, callbacks.GradientAccumulationScheduler | callbacks.ProgressBar):
                 callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)  # they save no state
@@ -172,7 +171,7 @@ class Resume:
         if not self._is_mid_epoch:
             stock()
 
-    def _start_data(self, stock: Callable[[Any], None], fetcher: Any) -> None:
+    def _start_data(self, stock: Callable[[Any], None], fetcher: DataFetcher) -> None:
         if not self._at:
             stock(fetcher)
             return
@@ -192,7 +191,7 @@ class Resume:
                     patches.set(loop, "_should_check_val_fx", lambda _: self._trainer.enable_validation)
                 loop.on_advance_end(fetcher)
 
-    def _seek_into_epoch(self, fetcher: Any) -> None:
+    def _seek_into_epoch(self, fetcher: DataFetcher) -> None:
         at, readers, progress = self._at, self._progress.readers, self._loop.batch_progress
         done, unchanged = [], True
         for reader, saved in zip(readers, self._entry["loaders"], strict=True):
@@ -203,17 +202,17 @@ class Resume:
                 unchanged &= reader.layout == saved[0]["layout"] and done[-1] == (saved[0]["pass"] or {}).get("steps")
         length = self._trainer.num_training_batches
         if at["last"]:
-            batch = at["batch"] if length == math.inf else length
+            batch = at["batch"] if length == math.inf else int(length)
         else:
-            batch = min(at["batch"] if unchanged else done[self._leader(readers)], length)
+            batch = min(at["batch"] if unchanged else done[self._epoch_loader(readers)], length)
         _set_all(progress.current, batch)
         progress.is_last_batch = at["last"] or batch == length
-        driver = driver_of(self._fit_loop)
-        assert driver is not None
-        driver.fetches.clear()
-        driver.cycled = [] if progress.is_last_batch else list(at["cycled"])
-        ranks = self._entry["ranks"][self._core.rank :: self._core.world_size]
-        self._progress.carried = [total for rank in ranks for total in rank["totals"]]
+        combined_reader = combined_reader_of(self._fit_loop)
+        assert combined_reader is not None
+        combined_reader.fetches.clear()
+        combined_reader.cycled = [] if progress.is_last_batch else list(at["cycled"])
+        ranks = self._entry["ranks"][self._context.rank :: self._context.world_size]
+        self._progress.resumed_totals = [total for rank in ranks for total in rank["totals"]]
         self._restore_random()
         self._progress.resumed(at["stage"], at["cycled"])
         if not progress.is_last_batch:
@@ -223,15 +222,14 @@ class Resume:
             for reader in readers:
                 reader.leave_pass()
 
-    def _leader(self, readers: list[Reader]) -> int:
+    def _epoch_loader(self, readers: list[Reader]) -> int:
         """The loader whose length is the epoch's."""
         lengths = [math.inf if (length := length_of(reader)) is None else length for reader in readers]
         return lengths.index(min(lengths) if self._fit_loop._combined_loader._mode == "min_size" else max(lengths))
 
     def _start_validation(self, stock: Callable[[], None]) -> None:
-        driver = driver_of(self._loop.val_loop)
-        if driver and self._progress.evaluation_was_warm and not self._trainer.reload_dataloaders_every_n_epochs:
-            for reader in driver.readers:
+        if self._progress.evaluation_was_warm and not self._trainer.reload_dataloaders_every_n_epochs:
+            for reader in readers_of(self._loop.val_loop):
                 reader.was_warm = reader.cursor is None
         self._progress.evaluation_was_warm = False
         stock()

@@ -5,18 +5,17 @@ and a validation that has left a trace in it runs to its end instead. Its end ho
 they would take a part of the data for all of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rankwise.checkpoints.fingerprint import fingerprint
 from rankwise.collectives.control import PREEMPTED
+from rankwise.context import RankContext
+from rankwise.lightning.internals.engine_view import EngineView
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_types import Callback, Trainer
 from rankwise.rank_zero import rank_zero_info
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
 
 _HOOKS_BEFORE_THE_END = tuple(
     f"on_validation_{moment}" for moment in ("start", "epoch_start", "batch_start", "batch_end")
@@ -27,19 +26,22 @@ class ValidationGivenUp(Exception):
     """Raised on every rank after the same batch."""
 
 
-def steps_match_across_ranks(loop: Any, bridge: Bridge) -> bool:
+def steps_match_across_ranks(loop: Any, namespace: Namespace) -> bool:
     """Fillers give every rank equally many batches, but a step that takes ``dataloader_iter`` may use any number."""
-    hands_over_iterator = bridge.namespace.module("loops.fetchers")._DataLoaderIterDataFetcher
-    return bridge.world_size == 1 or not isinstance(loop._data_fetcher, hands_over_iterator)
+    hands_over_iterator = namespace.module("loops.fetchers")._DataLoaderIterDataFetcher
+    return loop.trainer.world_size == 1 or not isinstance(loop._data_fetcher, hands_over_iterator)
 
 
 class Validation:
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches, may_leave: Callable[[], bool]) -> None:
+    def __init__(
+        self, trainer: Trainer, namespace: Namespace, context: RankContext, engine: EngineView, patches: Patches
+    ) -> None:
         self._trainer = trainer
-        self._bridge = bridge
-        self._core = bridge.core
+        self._namespace = namespace
+        self._context = context
+        self._engine = engine
         self._loop = trainer.fit_loop.epoch_loop.val_loop
-        self._may_leave = may_leave
+        self.may_leave: Callable[[], bool] = lambda: False
         self._next_is_lightnings = self._may_end_early = False
         self._before: int | None = None
         self._progress_before: dict[str, Any] = {}
@@ -60,7 +62,7 @@ class Validation:
         return False
 
     def _run(self, stock: Callable[[], Any]) -> Any:
-        self._may_end_early = self._next_is_lightnings and self._may_leave()
+        self._may_end_early = self._next_is_lightnings and self.may_leave()
         self._next_is_lightnings = False
         try:
             return stock()
@@ -69,18 +71,18 @@ class Validation:
 
     def _begin(self, stock: Callable[[], None]) -> None:
         if self._may_end_early:
-            if self._core.context.control.agreed & PREEMPTED:
+            if self._context.control.agreed & PREEMPTED:
                 raise ValidationGivenUp
             self._before, self._progress_before = self._fingerprint(), self._loop.batch_progress.state_dict()
         stock()
 
     def _step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        may_end = self._may_end_early and steps_match_across_ranks(self._loop, self._bridge)
-        if not (may_end and self._core.context.control.exchange() & PREEMPTED):
+        may_end = self._may_end_early and steps_match_across_ranks(self._loop, self._namespace)
+        if not (may_end and self._context.control.exchange() & PREEMPTED):
             return
         self._swap_averaged_weights()
-        if traces := [trace for trace in self._core.gather_objects(self._trace()) if trace]:
+        if traces := [trace for trace in self._context.world.gather_objects(self._trace()) if trace]:
             self._swap_averaged_weights()
             self._may_end_early = False
             rank_zero_info("The validation runs to its end before the save, because %s.", traces[0])
@@ -91,13 +93,13 @@ class Validation:
         raise ValidationGivenUp
 
     def _swap_averaged_weights(self) -> None:
-        averaging = getattr(self._bridge.namespace.module("callbacks"), "WeightAveraging", ())  # new in Lightning 2.6
+        averaging: Any = getattr(self._namespace.module("callbacks"), "WeightAveraging", ())  # new in Lightning 2.6
         for callback in self._trainer.callbacks:
             if isinstance(callback, averaging) and callback._average_model is not None:
-                callback._swap_models(self._bridge.lightning_module)
+                callback._swap_models(self._trainer.lightning_module)
 
     def _fingerprint(self) -> int | None:
-        return fingerprint(self._core.state, [config.scheduler for config in self._trainer.lr_scheduler_configs])
+        return fingerprint(self._engine.state, [config.scheduler for config in self._trainer.lr_scheduler_configs])
 
     def _trace(self) -> str | None:
         """What a checkpoint could hold of this validation."""
@@ -112,5 +114,5 @@ class Validation:
                 return f"{type(callback).__name__} follows it and saves state in checkpoints"
         return None
 
-    def _has_own(self, callback: Any, *hooks: str) -> bool:
-        return not all(self._bridge.namespace.defines(getattr(callback, hook)) for hook in hooks)
+    def _has_own(self, callback: Callback, *hooks: str) -> bool:
+        return not all(self._namespace.defines(getattr(callback, hook)) for hook in hooks)

@@ -3,93 +3,77 @@
 The trainer's attributes hold split loaders that any rank may iterate alone. Only the loops iterate the readers.
 """
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from rankwise.data.choice import choose_reader
+from rankwise.data.feed import Feed
 from rankwise.data.inspection import epoch_takers
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
 from rankwise.data.workers import shield_workers
-from rankwise.lightning.internals import prediction
-from rankwise.lightning.internals.fetching import Driver, Fetch, current_fetch, release
+from rankwise.lightning.internals.data.fetching import CombinedReader, Fetch, current_fetch, release
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.resume import Resume
-
-if TYPE_CHECKING:
-    from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.internals.stock_types import EvaluationLoop, Trainer
 
 _UNSPLIT = "_rankwise_unsplit"
-
-
-def install(trainer: Any, bridge: Bridge, patches: Patches) -> None:
-    loaders = Loaders(trainer, bridge, patches)
-    if trainer.state.fn == "fit":
-        loaders.before_first_pass = Resume(trainer, bridge, patches).hold
-    prediction.install(trainer, bridge, patches)
-
-
-def process(bridge: Bridge, loader: Any) -> Any:
-    """``process_dataloader`` outside a Trainer call, where there is no loop to read for."""
-    return loader
 
 
 class Loaders:
     """Splits the loaders that one Trainer call asks for."""
 
-    def __init__(self, trainer: Any, bridge: Bridge, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
         self._trainer = trainer
-        self._bridge = bridge
-        self._patches = patches
+        self._namespace = namespace
+        self._feed = feed
         self._purpose = Purpose.TRAIN
         self._made: list[Reader] = []
         self.before_first_pass: Callable[[Reader], None] = lambda reader: None
         fit_loop = trainer.fit_loop
-        patches.set(bridge, "process_dataloader", self._process)
         patches.around(fit_loop, "setup_data", self._set_up_training)
         patches.around(fit_loop, "_load_combined_loader_states", self._before_first_iter)
-        for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        evaluation_loops = (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+        for loop in evaluation_loops:
             patches.around(loop, "setup_data", partial(self._set_up_evaluation, loop, Purpose.EVALUATE))
             patches.around(loop, "reset", partial(self._reset_evaluation, loop))
             patches.around(loop, "_evaluation_step", partial(self._evaluation_step, loop))
         patches.around(
             trainer.predict_loop, "setup_data", partial(self._set_up_evaluation, trainer.predict_loop, Purpose.PREDICT)
         )
-        for loop in (
-            fit_loop,
-            fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-            trainer.predict_loop,
-        ):
-            patches.around(loop._data_source, "dataloader", self._request)
-            patches.callback(release, loop)
-        if bridge.world_size > 1:  # for predict it rebuilds loaders, and refuses many a batch sampler
+        for each in (fit_loop, *evaluation_loops, trainer.predict_loop):
+            patches.around(each._data_source, "dataloader", self._request)
+            patches.callback(release, each)
+        if feed.context.world_size > 1:  # for predict it rebuilds loaders, and refuses many a batch sampler
             patches.set(trainer._data_connector, "_prepare_dataloader", lambda loader, *args, **kwargs: loader)
+        # Projects read this flag to decide whether the loaders that they swap in need a DistributedSampler.
+        if feed.context.options.use_distributed_sampler:
+            patches.set(trainer._accelerator_connector, "use_distributed_sampler", True)
+            patches.set(trainer._data_connector, "_requires_distributed_sampler", lambda loader: False)
+        if namespace.version.startswith("2.5.0"):
+            patches.around(namespace.module("trainer.connectors.data_connector"), "_is_dataloader_shuffled", _shuffles)
 
     def _request(self, stock: Callable[[], Any]) -> Any:
         """Lightning writes the split loaders into a user's ``CombinedLoader``, so give it a copy."""
         loaders = stock()
-        combined_type = self._bridge.namespace.module("utilities.combined_loader").CombinedLoader
+        combined_type = self._namespace.module("utilities.combined_loader").CombinedLoader
         return copy.copy(loaders) if isinstance(loaders, combined_type) else loaders
 
-    def _process(self, loader: Any) -> Any:
+    def process(self, loader: Any) -> Any:
         loader = getattr(loader, "__dict__", {}).get(_UNSPLIT, loader)  # users hand trainer.val_dataloaders back
-        core = self._bridge.core
+        context = self._feed.context
         # A state that stock Lightning saved fits only the loader's own sampler.
-        as_it_is = core.world_size == 1 and self._trainer.fit_loop._combined_loader_states_to_load
-        reader = (Reader if as_it_is else choose_reader)(core.context, loader, self._purpose)
+        as_it_is = context.world_size == 1 and self._trainer.fit_loop._combined_loader_states_to_load
+        reader = (Reader if as_it_is else choose_reader)(context, loader, self._purpose)
         self._made.append(reader)
         self.before_first_pass(reader)
         if reader.shown is not loader:
             vars(reader.shown)[_UNSPLIT] = loader
-        shield_workers(reader.shown, self._bridge.plan.options)
+        shield_workers(reader.shown, context.options)
         return reader.shown
 
     def _set_up(self, stock: Callable[[], None], purpose: Purpose) -> list[Reader]:
@@ -101,18 +85,18 @@ class Loaders:
         finally:
             self._purpose, self._made = outer
 
-    def _drive(self, combined: Any, readers: list[Reader], stage: str) -> list[Any] | None:
+    def _combine(self, combined: Any, readers: list[Reader], stage: str) -> list[Any] | None:
         """Returns the numbers of batches to run, where the ranks had to agree on them."""
-        Driver(combined, readers)
-        if self._bridge.world_size == 1:
+        CombinedReader(combined, readers)
+        if self._feed.context.world_size == 1:
             return None
-        parse = self._bridge.namespace.module("trainer.connectors.data_connector")._parse_num_batches
-        sized_len = self._bridge.namespace.fabric("utilities.data").sized_len
+        parse = self._namespace.module("trainer.connectors.data_connector")._parse_num_batches
+        sized_len = self._namespace.fabric("utilities.data").sized_len
         for reader in readers:
             reader.agree_on_length()
         limit = getattr(self._trainer, f"limit_{stage}_batches")
         lengths = [sized_len(reader) for reader in readers]
-        running = self._trainer.state.stage or self._bridge.namespace.module("trainer.states").RunningStage.TRAINING
+        running = self._trainer.state.stage or self._namespace.module("trainer.states").RunningStage.TRAINING
         return [parse(running, float("inf") if length is None else length, limit) for length in lengths]
 
     # Training.
@@ -123,8 +107,8 @@ class Loaders:
 
     def _before_first_iter(self, stock: Callable[[], None]) -> None:
         """The one call that ``setup_data`` makes between combining the loaders and iterating them."""
-        combined = self._trainer.fit_loop._combined_loader
-        combined.limits = self._drive(combined, self._made, "train") or combined.limits
+        combined: Any = self._trainer.fit_loop._combined_loader
+        combined.limits = self._combine(combined, self._made, "train") or combined.limits
         if self._trainer.current_epoch > 0:
             self._set_epoch(combined)
         for reader in self._made:
@@ -142,7 +126,7 @@ class Loaders:
             unsplit = getattr(loader, "__dict__", {}).get(_UNSPLIT, loader)
             for sampler in epoch_takers(unsplit):
                 if not any(sampler is getattr(other, "users_sampler", other) for other in reached):
-                    sampler.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
+                    sampler.set_epoch(cast(Any, self._trainer.fit_loop.epoch_progress.current).processed)
 
     # Evaluation.
 
@@ -150,17 +134,16 @@ class Loaders:
         if not (readers := self._set_up(stock, purpose)):
             return
         stage = "predict" if purpose is Purpose.PREDICT else loop._stage.dataloader_prefix
-        if (limits := self._drive(loop._combined_loader, readers, stage)) is not None:
+        if (limits := self._combine(loop._combined_loader, readers, stage)) is not None:
             setattr(loop, "max_batches" if purpose is Purpose.PREDICT else "_max_batches", limits)
         if purpose is Purpose.PREDICT:
             self._set_epoch(loop._combined_loader)
 
-    def _reset_evaluation(self, loop: Any, stock: Callable[[], None]) -> None:
+    def _reset_evaluation(self, loop: EvaluationLoop, stock: Callable[[], None]) -> None:
         self._set_epoch(loop._combined_loader)
         stock()
 
     def _evaluation_step(self, loop: Any, stock: Callable[..., None], *args: Any) -> None:
-        feed = self._bridge.core.feed
         if args[-1] is None:
             fetch = current_fetch(loop)
             if fetch is not None and fetch.repeats:
@@ -169,7 +152,7 @@ class Loaders:
                     "twice. For exact evaluation pass them as a list, or with mode='sequential'.",
                     stacklevel=1,
                 )
-            with feed.evaluating(filler=fetch is not None and fetch.filler):
+            with self._feed.evaluating(filler=fetch is not None and fetch.filler):
                 stock(*args)
             return
         # The step takes a dataloader_iter, and fetches for itself.
@@ -177,10 +160,16 @@ class Loaders:
 
             def on_fetch(fetch: Fetch) -> None:
                 batch.close()
-                batch.enter_context(feed.evaluating(filler=fetch.filler))
+                batch.enter_context(self._feed.evaluating(filler=fetch.filler))
 
-            loop._combined_loader.driver.on_fetch = on_fetch
+            loop._combined_loader.combined_reader.on_fetch = on_fetch
             try:
                 stock(*args)
             finally:
-                loop._combined_loader.driver.on_fetch = None
+                loop._combined_loader.combined_reader.on_fetch = None
+
+
+def _shuffles(stock: Callable[[object], bool], loader: object) -> bool:
+    """Lightning 2.5.0 fails on an evaluation loader whose batch sampler has no sampler inside."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return (batch_sampler is None or hasattr(batch_sampler, "sampler")) and stock(loader)

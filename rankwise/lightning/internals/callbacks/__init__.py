@@ -1,0 +1,1 @@
+"""Lightning's callbacks and its Tuner under our strategies."""

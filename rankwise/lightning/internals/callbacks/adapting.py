@@ -1,0 +1,88 @@
+"""Lightning's callbacks: those that an engine cannot run, and those that need help with partitioned weights."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.callbacks import averaging
+from rankwise.lightning.internals.engine_view import EngineView
+from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_types import Callback, LightningModule, Trainer
+from rankwise.strategies.needs import Needs
+
+
+def install(trainer: Trainer, namespace: Namespace, engine: EngineView, patches: Patches) -> None:
+    def adapt_callbacks(attach: Callable[[], None]) -> None:
+        attach()  # adds those of the module's configure_callbacks
+        check(trainer, namespace, engine)
+        if engine.needs.partitions_state:
+            for callback in trainer.callbacks:
+                _adapt(callback, namespace, engine, trainer.strategy.root_device, patches)
+
+    patches.around(trainer._callback_connector, "_attach_model_callbacks", adapt_callbacks)
+
+
+def check(trainer: Trainer, namespace: Namespace, engine: EngineView) -> None:
+    """Refuse the callbacks that this strategy would run wrongly."""
+    if trainer.state.fn != "fit":
+        return
+    for callback in trainer.callbacks:
+        if (cause := _objection(callback, trainer.lightning_module, namespace, engine.needs)) is not None:
+            raise ConfigurationError(
+                f"{type(callback).__name__} cannot run under strategy={engine.plan.strategy!r}: {cause}"
+            )
+
+
+def _objection(callback: Callback, module: LightningModule, namespace: Namespace, needs: Needs) -> str | None:
+    stock = namespace.module("callbacks")
+    if isinstance(callback, stock.BaseFinetuning) and not needs.unfreezing:
+        return (
+            "it unfreezes layers during training, and this engine fixes the trained parameters at set-up. "
+            "Use strategy='ddp', or one fit for each phase with the layers frozen beforehand."
+        )
+    if isinstance(callback, stock.ModelPruning) and needs.partitions_state:
+        return "it replaces parameters, which this engine has partitioned. Use strategy='ddp', or prune after fit."
+    is_overridden = namespace.module("utilities.model_helpers").is_overridden
+    if (
+        isinstance(callback, stock.StochasticWeightAveraging)
+        and needs.partitions_state
+        and is_overridden("configure_model", module)
+    ):
+        return (
+            "it copies the model before configure_model has built it. "
+            "Build the layers in __init__, or use the WeightAveraging callback."
+        )
+    return None
+
+
+def _adapt(
+    callback: Callback, namespace: Namespace, engine: EngineView, device: torch.device, patches: Patches
+) -> None:
+    stock = namespace.module("callbacks")
+    if isinstance(callback, stock.ModelSummary):
+        patches.around(callback, "_summary", partial(_with_whole_counts, engine))
+    elif isinstance(callback, stock.StochasticWeightAveraging):
+        averaging.adapt_stochastic_averaging(callback, engine, device, patches)
+    elif isinstance(callback, getattr(stock, "WeightAveraging", ())):  # new in Lightning 2.6
+        averaging.adapt_weight_averaging(callback, engine, device, patches)
+
+
+def _with_whole_counts(engine: EngineView, summarise: Callable[..., Any], trainer: Trainer, module: nn.Module) -> Any:
+    """Lightning counts the elements that this rank holds."""
+
+    def count(parameters: Iterable[Tensor]) -> int:
+        return sum(engine.state.shape(parameter).numel() for parameter in parameters)
+
+    summary = summarise(trainer, module)
+    counts = {
+        "total_parameters": count(module.parameters()),
+        "trainable_parameters": count(parameter for parameter in module.parameters() if parameter.requires_grad),
+        "param_nums": [count(module.get_submodule(name).parameters()) for name in summary.layer_names],
+    }
+    # They are read-only properties, so only a subclass can change them.
+    return type(type(summary).__name__, (type(summary),), vars(summary) | counts | {"__init__": object.__init__})()

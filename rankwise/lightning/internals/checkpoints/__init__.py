@@ -1,0 +1,1 @@
+"""Saving a fit at any moment, and putting it back there."""

@@ -1,0 +1,1 @@
+"""``self.log`` across ranks."""

@@ -1,0 +1,1 @@
+"""Optimizers, and the hooks between backward and the step."""

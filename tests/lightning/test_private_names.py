@@ -6,6 +6,7 @@ import re
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import lightning
 import pytest
@@ -13,6 +14,8 @@ from packaging.version import Version
 
 import rankwise.lightning
 from rankwise.lightning.internals.namespace import NAMESPACES
+from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.wrapped import WRAPPED
 
 BRIDGE = Path(rankwise.lightning.__file__).parent
 NOT_LIGHTNINGS = {
@@ -30,7 +33,9 @@ NOT_LIGHTNINGS = {
 SINCE_2_6 = {
     *("_broadcast_sigterm_tensor", "_last_val_time", "_val_check_time_interval"),
     *("_copy_average_to_current", "_swap_models"),
+    *("callbacks.WeightAveraging", "callbacks.weight_averaging.AveragedModel"),
 }
+EXCUSED = SINCE_2_6 if Version(lightning.__version__) < Version("2.6") else set()
 DEFINITION = re.compile(r"(?:def|class) (_\w+)|(?:\.|^\s*)(_\w+) ?(?::|=(?!=))", re.MULTILINE)
 EACH_NAMESPACE = pytest.mark.parametrize("namespace", NAMESPACES, ids=lambda namespace: namespace.name)
 
@@ -66,33 +71,75 @@ def defined_in(namespace):
 
 
 def missing_from(namespace, paths):
-    excused = SINCE_2_6 if Version(lightning.__version__) < Version("2.6") else set()
-    return {name: file for name, file in private_names(paths).items() if name not in defined_in(namespace) | excused}
+    return {name: file for name, file in private_names(paths).items() if name not in defined_in(namespace) | EXCUSED}
+
+
+def missing_methods(namespace, table):
+    def has(owner, name):
+        try:
+            return callable(getattr(resolve_name(f"{namespace.name}.{owner}"), name))
+        except (AttributeError, ImportError):
+            return False
+
+    wanted = [(owner, name) for owner in table.keys() - EXCUSED for name in table[owner].keys() - EXCUSED]
+    return sorted(f"{owner}.{name}" for owner, name in wanted if not has(owner, name))
+
+
+def missing_module_members(namespace):
+    taken = set()
+    for _, node in nodes_in(BRIDGE.rglob("*.py")):
+        if isinstance(node, ast.Attribute):
+            taken.update(re.findall(r"^[\w.]+\.(module|fabric)\('([\w.]+)'\)\.(\w+)$", ast.unparse(node)))
+    assert len(taken) > 20
+    return [f"{path}.{name}" for how, path, name in taken if not hasattr(getattr(namespace, how)(path), name)]
+
+
+def missing_names(namespace):
+    """The wrapped methods, the members of its modules and the private attributes that this Lightning lacks."""
+    attributes = missing_from(namespace, (BRIDGE / "internals").rglob("*.py"))
+    return [*missing_methods(namespace, WRAPPED), *missing_module_members(namespace), *attributes.items()]
 
 
 @EACH_NAMESPACE
-def test_lightning_still_defines_each_private_name_that_we_use(namespace):
-    assert missing_from(namespace, (BRIDGE / "internals").glob("*.py")) == {}
+def test_lightning_still_has_each_name_that_we_use(namespace):
+    assert missing_names(namespace) == []
 
 
 def test_a_name_that_is_gone_would_be_noticed(tmp_path):
     path = tmp_path / "uses.py"
     path.write_text("trainer._run_stage(); trainer._vanished(); patches.set(loop, '_vanished_too', None)")
     assert missing_from(NAMESPACES[0], [path]) == {"_vanished": "uses.py", "_vanished_too": "uses.py"}
+    table = {"Trainer": {"fit": "", "_vanished": ""}, "loops._Vanished": {"run": ""}}
+    assert missing_methods(NAMESPACES[0], table) == ["Trainer._vanished", "loops._Vanished.run"]
 
 
-@EACH_NAMESPACE
-def test_each_name_that_we_take_from_one_of_lightnings_modules_is_still_there(namespace):
-    taken = set()
-    for _, node in nodes_in(BRIDGE.rglob("*.py")):
-        if isinstance(node, ast.Attribute):
-            taken.update(re.findall(r"^[\w.]+\.(module|fabric)\('([\w.]+)'\)\.(\w+)$", ast.unparse(node)))
-    assert len(taken) > 20
-    assert [use for use in taken if not hasattr(getattr(namespace, use[0])(use[1]), use[2])] == []
+def test_each_file_in_the_table_does_name_the_method():
+    sources = {path.stem: path.read_text() for path in [*BRIDGE.glob("*.py"), *BRIDGE.glob("internals/*/*.py")]}
+    sources["registration"] += (BRIDGE / "internals" / "namespace.py").read_text()  # which knows the private name
+    listed = [(file, name) for row in WRAPPED.values() for name, files in row.items() for file in files.split()]
+    assert [(file, name) for file, name in listed if f'"{name}"' not in sources[file]] == []
+
+
+def test_wrapping_fails_where_it_departs_from_the_table():
+    def wrapper_in(file):
+        def wrapper(stock):
+            return stock()
+
+        wrapper.__module__ = f"rankwise.lightning.internals.{file}"
+        return wrapper
+
+    loop = lightning.Trainer(logger=False, accelerator="cpu").fit_loop
+    with Patches() as patches:
+        patches.around(loop, "run", wrapper_in("resume"))
+        patches.around(loop, "run", wrapper_in("signals"))
+        for name, file in [("run", "stopping"), ("run", "loaders"), ("teardown", "resume")]:
+            with pytest.raises(RuntimeError, match=rf"{file}\.py wraps _FitLoop\.{name}, but wrapped\.py lists"):
+                patches.around(loop, name, wrapper_in(file))
+    assert not {"run", "teardown"} & vars(loop).keys()
 
 
 def test_private_names_stay_in_the_internals():
-    outside = private_names(path for path in BRIDGE.rglob("*.py") if path.parent.name != "internals")
+    outside = private_names(path for path in BRIDGE.rglob("*.py") if "internals" not in path.parts)
     of_the_strategy_interface = {"_lightning_optimizers"}  # Lightning reads it from us
     assert {
         name: file for name, file in outside.items() if name in defined_in(NAMESPACES[0])

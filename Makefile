@@ -44,6 +44,13 @@ test-gpu: install
 test-stand-in: install
 	$(BIN)/python -m tests.stand_in -m pytest -m gpu --numprocesses $(WORKERS) tests/gpu $(ARGS)
 
+# The oldest release of torch that rankwise allows and the newest that it has run on, side by side.
+test-torch-releases:
+	$(MAKE) --jobs 2 --output-sync --keep-going test-torch-2.9 test-torch-2.14
+
+test-torch-2.%:
+	scripts/test-torch 2.$* $(ARGS)
+
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 

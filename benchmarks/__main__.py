@@ -71,9 +71,12 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
 
     if not torch.cuda.device_count():
         sys.exit("The gpu benchmark needs a CUDA device, and torch sees none.")
-    samples = running.step_times("gpu", ["gpt2"], args.rounds, ranks=torch.cuda.device_count())
-    targets.add("Trainer, gpt2", samples["gpt2"], "rankwise Trainer", ["Lightning"], 0.85)
-    return table(f"ms a step, world size {torch.cuda.device_count()}", samples)
+    cards = args.cards or torch.cuda.device_count()
+    samples = running.step_times("gpu", [args.workload], args.rounds, ranks=cards)
+    times, peaks = samples[args.workload], samples[running.PEAK_MEMORY]
+    targets.add(f"Trainer, {args.workload}", times, "rankwise Trainer", ["Lightning"], 0.85)
+    targets.add(f"peak memory, {args.workload}", peaks, "rankwise Trainer", ["Lightning"], 1.0)
+    return table(f"{args.workload}, world size {cards}", {"ms a step": times, running.PEAK_MEMORY: peaks})
 
 
 PARTS = {part.__name__: part for part in (steps, phases, plain, engines, launch, pause, memory, gpu)}
@@ -84,6 +87,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all but gpu)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, default=Path("runs/performance.png"))
+    parser.add_argument("--cards", type=int, help="how many GPUs the gpu part uses (default: all)")
+    parser.add_argument("--workload", choices=["gpt2", "rehearsal"], default="gpt2", help="the gpu part's model")
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"{', '.join(unknown)} is not a part. Choose from {', '.join(PARTS)}.")

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import rankwise
 from benchmarks import contenders
-from benchmarks.running import in_turn
+from benchmarks.running import PEAK_MEMORY, in_turn
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -31,7 +31,13 @@ def take_turns(group: dict[str, Callable[[Workload], float]], rounds: int, out: 
                 torch.manual_seed(0)
                 gc.collect()
                 dist.barrier()
+                if on_gpu := torch.cuda.is_initialized():
+                    torch.cuda.reset_peak_memory_stats()
+                    left_by_others = torch.cuda.memory_allocated()
                 times[workload][name].append(group[name](WORKLOADS[workload]))
+                if on_gpu:
+                    peak = torch.cuda.max_memory_allocated() - left_by_others
+                    times.setdefault(PEAK_MEMORY, {}).setdefault(name, []).append(peak / 2**20)
     if dist.get_rank() == 0:
         Path(out).write_text(json.dumps(times))
 

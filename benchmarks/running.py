@@ -15,6 +15,7 @@ Samples = dict[str, dict[str, list[float]]]
 """Each round's figure, by column and then by row."""
 
 SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
+PEAK_MEMORY = "peak MiB on the GPU"
 _ROOT = Path(__file__).parent.parent
 
 
@@ -30,7 +31,8 @@ def _run(module: str, arguments: list[str], rank_variables: list[dict[str, str]]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         out = Path(folder, "result.json")
         command = [sys.executable, "-m", module, *(str(out) if each == "OUT" else each for each in arguments)]
-        env = os.environ | {"PYTHONPATH": str(_ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+        env = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
         processes = [
             subprocess.Popen(command, env=env | variables, cwd=folder, stdout=log, stderr=log)
             for variables in rank_variables

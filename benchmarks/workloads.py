@@ -49,6 +49,8 @@ WORKLOADS = {
     "wide": Workload(lambda: linear_stack(8), (16, 1024), steps=15),
     "transformer": Workload(lambda: encoder(4, 256, 4), (8, 64, 256), steps=12),
     "gpt2": Workload(gpt2_sized, (8, 512, 768), steps=40, metrics=10, precision="bf16-mixed"),
+    # Small enough for the stand-in.
+    "rehearsal": Workload(lambda: encoder(1, 64, 2), (2, 8, 64), steps=2, metrics=2, precision="bf16-mixed"),
 }
 
 

@@ -2,16 +2,19 @@ import os
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from rankwise.launchers.spawn import preload
+from tests import stand_in
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # Ranks started with launcher="spawn" are forks of one server, so these imports are paid once a test run.
 preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer", "rankwise.testing")
-preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
-if find_spec("deepspeed"):
-    preload("tests.warm_deepspeed")
+if stand_in.is_loaded() or not torch.cuda.device_count():  # an engine may open a real GPU, which no fork could use
+    preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
+    if find_spec("deepspeed"):
+        preload("tests.warm_deepspeed")
 if find_spec("horovod"):
     preload("horovod.torch")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -168,4 +169,4 @@ def place_moments(moments: Moments, like: Tensor, group: Mapping[str, Any]) -> M
         on_device = group.get("fused") or group.get("capturable")
         return value.to(like.device, torch.float32, copy=True) if on_device else value.to("cpu", copy=True)
 
-    return {key: place(key, value) if isinstance(value, Tensor) else value for key, value in moments.items()}
+    return {key: map_tensors(partial(place, key), value) for key, value in moments.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -107,6 +108,8 @@ class Strategy(Engine):
                     with operation("model release"):
                         self.release(failed=failed)
                     self.wrapper, self.gradients = self.module, Gradients()
+                    if self.needs.several_devices and self.device.type != "cpu":
+                        gc.collect()  # the engines' objects hold device memory, and refer to each other
 
     @contextmanager
     def _working(self) -> Iterator[None]:

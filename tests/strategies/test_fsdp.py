@@ -337,3 +337,20 @@ def edit_data(strategy):
 def test_assigning_to_data_is_refused_and_editing_it_in_place_counts():
     before, after = rankwise.connect(strategy="fsdp", accelerator="cpu", devices=2, launcher="spawn").launch(edit_data)
     assert torch.equal(after, before - 1)
+
+
+def mesh_timeouts(_):
+    def timeouts(strategy):
+        model, _ = strategy.setup(Net)
+        groups = model.embed.weight.device_mesh.get_all_groups()
+        return [group._get_backend(strategy.device).options._timeout.total_seconds() for group in groups]
+
+    connect = partial(rankwise.connect, strategy=FSDP(shard_size=1), accelerator="cpu", devices=2)
+    return [connect(timeout=timeout).launch(timeouts) for timeout in (4000, 100)]
+
+
+def test_the_timeout_of_each_launch_reaches_the_groups_of_the_mesh():
+    for first, second in on_ranks("ddp", mesh_timeouts):
+        assert all(4000 <= seconds < 4100 for seconds in first)
+        assert all(100 <= seconds < 200 for seconds in second)
+        assert len(first) == len(second) == 2

@@ -17,7 +17,7 @@ BORROWED = Borrowed(
         "deepspeed:DeepSpeedEngine": """_forward_prologue _forward_epilogue _backward_prologue _backward_epilogue
             _running_engine_backward""",
         "deepspeed.ops": "__compatible_ops__",
-        "deepspeed.utils.groups": "_WORLD_GROUP",
+        "deepspeed.utils.groups": "_WORLD_GROUP _ZERO_PARAM_INTRA_PARALLEL_GROUP _ALL_TO_ALL_GROUP",
         "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter",
         f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": """single_partition_of_fp32_groups partition_size
             round_robin_bit16_groups round_robin_bit16_offsets parallel_partitioned_bit16_groups averaged_gradients
@@ -43,7 +43,8 @@ FROM_TORCH = Borrowed(
         "torch._C": "_storage_Use_Count DisableTorchFunctionSubclass",
         "torch:UntypedStorage": "_cdata",
         "torch:Tensor": "_version",
-        "torch.nn:Module": "_parameters _buffers",
+        "torch.nn:Module": "_parameters",
+        "torch.utils._device": "_device_constructors",
         "torch._dynamo.eval_frame": "skip_code",
         "torch.ops:mkldnn": "_is_mkldnn_fp16_supported",
     },

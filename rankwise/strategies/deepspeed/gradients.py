@@ -123,9 +123,9 @@ class ZeroGradients(Gradients):
         self._partitions.discard()
         self.clear()
         self._carried, self._used = carried, set(carried)
-        if self._zero.dynamic_loss_scale:
-            overflowed = any(not part.isfinite().all() for part in carried.values())
-            return loss * torch.inf if overflowed else loss  # so that DeepSpeed still skips this step
+        if self._zero.dynamic_loss_scale and carried:  # so that DeepSpeed still skips a step that has overflowed
+            finite = torch.stack([part.isfinite().all() for part in carried.values()]).all()
+            return loss * torch.where(finite, 1.0, torch.inf).to(loss.device)
         return loss
 
     # Reading and changing.

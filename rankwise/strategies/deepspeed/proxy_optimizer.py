@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, group_of, place_moments
 from rankwise.collectives import Collective
+from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.errors import CheckpointError, ConfigurationError
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
@@ -122,22 +124,27 @@ class ProxyOptimizer(Optimizer):
 
     def read_moments(self, parameter: Tensor) -> Moments:
         part = self._parts[parameter]
+
+        def whole(value: Tensor) -> Tensor:
+            return part.assemble(value, self._collective) if _is_sliced(value) else value
+
         with self._opened(part):
-            return {
-                key: part.assemble(value, self._collective) if _is_sliced(value) else value
-                for key, value in self._loaded(parameter).items()
-            }
+            return {key: map_tensors(whole, value) for key, value in self._loaded(parameter).items()}
 
     def write_moments(self, parameter: Tensor, moments: Moments) -> None:
-        part, own = self._parts[parameter], dict(moments)
-        for key, value in moments.items():
-            if isinstance(value, Tensor) and value.shape == part.shape and (value.dim() or key not in _SCALARS):
-                own[key] = part.of_whole(value) if part.size else value.new_ones(1)
-            elif isinstance(value, Tensor) and value.dim():
+        part = self._parts[parameter]
+
+        def own_part(key: str, value: Tensor) -> Tensor:
+            if value.shape == part.shape and (value.dim() or key not in _SCALARS):
+                return part.of_whole(value) if part.size else value.new_ones(1)
+            if value.dim():
                 raise CheckpointError(
                     f"The optimizer's {key!r} has shape {tuple(value.shape)} for a parameter of shape "
                     f"{tuple(part.shape)}, so ZeRO cannot shard it. Check that it is this model's and optimizer's."
                 )
+            return value
+
+        own = {key: map_tensors(partial(own_part, key), value) for key, value in moments.items()}
         like = torch.empty(0, dtype=torch.float32, device=self._device)
         with self._opened(part, write=True):
             self._store(parameter, place_moments(own, like, group_of(self.optimizer, parameter)))
@@ -156,10 +163,8 @@ class ProxyOptimizer(Optimizer):
         self._guard.remove()
         for parameter, part in self._parts.items() if keep_moments else ():
             with self._opened(part):
-                self._moments[parameter] = {
-                    key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-                    for key, value in self._loaded(parameter).items()
-                }
+                self._moments[parameter] = map_tensors(copy_to_cpu, self._loaded(parameter))
+        self._device = torch.device("cpu")
         self._partitions = self._gradients = None
         self.param_groups[0]["params"] = []
         self.state.clear()

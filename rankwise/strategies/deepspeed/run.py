@@ -27,11 +27,12 @@ from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.mapped_weights import weights_on_cpu
 from rankwise.strategies.parameter_classes import restore_classes
+from rankwise.strategies.placement import share_timeout
 from rankwise.strategies.redirect import call_as_forward
 
 
 class ZeroRun:
-    """Stages 1 to 3. Without an optimizer, which only stage 3 is started with, it serves evaluation."""
+    """Stages 1 to 3. Without an optimizer it serves evaluation, which at stages 1 and 2 needs no DeepSpeed engine."""
 
     def __init__(
         self,
@@ -60,12 +61,16 @@ class ZeroRun:
         if sharder is not None and sharder.mem_efficient_linear:
             sharder._enable_mem_efficient_linear()
         self.proxy = ProxyOptimizer(optimizer, trained, collective) if optimizer is not None else None
-        self.engine = deepspeed.initialize(
-            model=module, optimizer=self.proxy, config=self.config, dist_init_required=False
-        )[0]
+        self.engine: Any = None
         self._in_step = False
-        self._ignore_within_steps(self.engine, "_forward_prologue")
-        self._ignore_within_steps(self.engine, "_forward_epilogue")
+        if self.proxy is not None or self._stage == 3:
+            self.engine = deepspeed.initialize(
+                model=module, optimizer=self.proxy, config=self.config, dist_init_required=False
+            )[0]
+            self._ignore_within_steps(self.engine, "_forward_prologue")
+            self._ignore_within_steps(self.engine, "_forward_epilogue")
+        groups = deepspeed.utils.groups
+        share_timeout(collective, [groups._ZERO_PARAM_INTRA_PARALLEL_GROUP, *groups._ALL_TO_ALL_GROUP.values()])
         if self._stage == 3:
             offload = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
             self._ignore_within_steps(offload.get_param_coordinator(), "reset_step")
@@ -122,29 +127,27 @@ class ZeroRun:
         self.gradients.clear()
 
     def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
-        """Leave an ordinary module, and return the state that can still be saved."""
+        """Leave ordinary parameters, and return the state that can still be saved. Whole, they may fit only the CPU."""
         module, proxy = self._module, self.proxy
         if self.gradients is not None:
             self.gradients.close()
         restore_classes(module.parameters())
         values = {}
         # Before destroy(), after which DeepSpeed's copies can no longer be read.
-        if communicate and self._stage == 3:  # such a model does not fit on the device
-            self.engine.optimizer.empty_partition_cache()
-            with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
+        if communicate:
+            if self._stage == 3:
+                self.engine.optimizer.empty_partition_cache()
+            with weights_on_cpu(self._collective, mapped=self._stage == 3 and not fits_one_rank) as keep:
                 values = self._weights.collect(keep)
-        elif communicate:
-            values = self._weights.collect(lambda whole: whole.to(self._collective.device, copy=True))
         if proxy is not None:
             proxy.release(keep_moments=communicate)
         self.state.close()
         for hook in self._hooks:
             hook.remove()
-        self.engine.destroy()
+        if self.engine is not None:
+            self.engine.destroy()
         compat.clean_module(module)
         self._weights.restore_module(values)
-        if communicate and self._stage == 3:
-            module.cpu()
         if proxy is None:
             return TrainingState(module)
         if communicate and not fits_one_rank:
@@ -152,7 +155,7 @@ class ZeroRun:
         for group in proxy.optimizer.param_groups if communicate else ():
             for parameter in filter(proxy.holds, group["params"]):
                 if moments := proxy.read_moments(parameter):
-                    like = torch.empty(0, dtype=torch.float32, device=parameter.device)
+                    like = torch.empty(0, dtype=torch.float32, device="cpu")
                     proxy.optimizer.state[parameter] = place_moments(moments, like, group)
         return TrainingState(module, [proxy.optimizer])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from rankwise.plan import Plan
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.deepspeed import checks, filling, library, mixed, optimizers
-from rankwise.strategies.deepspeed.building import as_if_whole, make_sharder
+from rankwise.strategies.deepspeed.building import DefaultDevice, as_if_whole, make_sharder
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.run import ZeroRun
 from rankwise.strategies.deepspeed.settings import (
@@ -35,6 +36,7 @@ from rankwise.strategies.deepspeed.settings import (
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.gradients import Gradients, used_on_any_rank
 from rankwise.strategies.needs import Needs, Package, Workload
+from rankwise.strategies.placement import move_all_but_parameters
 
 
 class DeepSpeed(Strategy):
@@ -151,8 +153,13 @@ class DeepSpeed(Strategy):
         config[ZERO] |= {"memory_efficient_linear": False, "offload_param": {"device": "cpu"} if offloaded else None}
         with self._deepspeed() as deepspeed:
             sharder = make_sharder(deepspeed, config)
-        with as_if_whole(), sharder:
+        with as_if_whole(self.device), sharder:
             yield
+
+    def device_as_default(self, *, building: bool) -> AbstractContextManager[object]:
+        if self.stage == 3 and building and self.device.type != "cpu":  # each layer is sharded as soon as it exists
+            return DefaultDevice(self.device)
+        return super().device_as_default(building=building)
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         settings, workload = self._settings, self.workload
@@ -160,10 +167,10 @@ class DeepSpeed(Strategy):
         with self._deepspeed() as deepspeed:
             deepspeed.checkpointing.configure(None, deepspeed_config=filling.engine_config(settings, torch.float32))
             _check_module(deepspeed, module)
-        with as_if_whole():
+        with as_if_whole(self.device):
             if self.precision.dtype is not None:
                 _convert(module, self.precision.dtype)
-            if self.stage < 3:
+            if not self.stage:
                 module.to(self.device)
             self.optimizers = make_optimizers()
             if workload.training:
@@ -184,9 +191,10 @@ class DeepSpeed(Strategy):
     def _start(self, module: nn.Module) -> None:
         optimizer = next(iter(self.optimizers), None)
         has_parameters = any(True for _ in module.parameters())
-        if has_parameters and (self.stage == 3 or (self.stage and optimizer is not None)):
-            for layer in module.modules():
-                layer._buffers.update({n: b.to(self.device) for n, b in layer._buffers.items() if b is not None})
+        # Evaluation at stages 1 and 2 keeps the 16-bit weights of training: those of 32 bits may not fit the device.
+        is_narrowed = self.precision.autocast is not None
+        if has_parameters and (self.stage == 3 or (self.stage and (optimizer is not None or is_narrowed))):
+            move_all_but_parameters(module, self.device)
             replicas.broadcast_tensors(self.collective, list(module.buffers()))
             with self._deepspeed() as deepspeed:
                 self._run = run = ZeroRun(
@@ -198,7 +206,7 @@ class DeepSpeed(Strategy):
                     precision=self.precision,
                     collective=self.collective,
                 )
-            self.wrapper, self.state, self.config = run.engine, run.state, run.config
+            self.wrapper, self.state, self.config = module if run.engine is None else run.engine, run.state, run.config
             self.gradients = run.gradients or Gradients()
             if self.scaler is not None and optimizer is not None:
                 self.scaler.bind(run.engine.optimizer.loss_scaler)
@@ -216,16 +224,20 @@ class DeepSpeed(Strategy):
         if self._reducer is not None:
             self._reducer.destroy()
             self._reducer = None
-        # The sharded format is for models whose state no rank can hold.
-        self._stop(failed=failed, fits_one_rank=not storage.is_sharded(self.context))
-
-    def _stop(self, *, failed: bool, fits_one_rank: bool) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            if self.scaler is not None:
-                self.scaler.bind(None)
+        if self._run is not None:
             communicate = self.collective.is_open and (not failed or self.world_size == 1)
-            self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
+            # The sharded format is for models whose state no rank can hold.
+            self._stop(communicate=communicate, fits_one_rank=not storage.is_sharded(self.context))
+            if communicate:
+                self.module.cpu()
+
+    def _stop(self, *, communicate: bool, fits_one_rank: bool) -> None:
+        run, self._run = self._run, None
+        assert run is not None
+        if self.scaler is not None:
+            self.scaler.bind(None)
+        self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
+        self.wrapper, self.gradients = self.module, Gradients()
 
     # The step.
 
@@ -242,7 +254,8 @@ class DeepSpeed(Strategy):
                 "Parameters were unfrozen between the backward passes of one step. DeepSpeed has to shard the model "
                 "again for them, so unfreeze them right after an optimizer step."
             )
-        self._stop(failed=False, fits_one_rank=True)
+        self._stop(communicate=True, fits_one_rank=True)
+        gc.collect()  # or the old engine's buffers would stay on the device beside the new one's
         self._start(self.module)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:

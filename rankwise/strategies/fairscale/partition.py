@@ -179,13 +179,13 @@ class Partition:
             if shard in touched:
                 shard.step()
 
-    def close(self) -> None:
-        """Leave ordinary parameters, each with memory of its own. Does not communicate."""
+    def close(self, device: torch.device) -> None:
+        """Leave ordinary parameters, each with memory of its own on ``device``. Does not communicate."""
         self.gradients.withdraw()
         self._remove_hooks()
         for parameter in self.owners:
-            parameter.data = parameter.data.clone()
             parameter.grad = None  # only the owner had it
+            parameter.data = parameter.data.to(device, copy=True)
 
     def _remove_hooks(self) -> None:
         if self._reducer is not None:

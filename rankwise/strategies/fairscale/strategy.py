@@ -109,10 +109,14 @@ class FairScale(Strategy):
                     if moments := self.state.read_moments(optimizer, parameter):
                         optimizer.state[parameter] = map_tensors(Tensor.cpu, moments)
             self.state = TrainingState(self.module, self.optimizers)
-        self._partition.close()
+        # Whole moments may not fit the device, so the module joins them on the CPU.
+        to_cpu = bool(self.optimizers) and not failed
+        self._partition.close(torch.device("cpu") if to_cpu else self.device)
         del self._partition
-        if self.optimizers and not failed:
-            self.module.cpu()  # where its moments are: whole, they may not fit the device
+        if to_cpu:
+            self.module.cpu()
+            for optimizer in self.optimizers:
+                optimizer.state.update({key: map_tensors(Tensor.cpu, own) for key, own in optimizer.state.items()})
 
 
 class _OwnedState(PartitionedState):

@@ -21,6 +21,7 @@ from rankwise.strategies.fsdp.compat import ModuleChanges
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
 from rankwise.strategies.fsdp.state import whole
 from rankwise.strategies.mapped_weights import weights_on_cpu
+from rankwise.strategies.placement import move_all_but_parameters
 
 
 class ShardedModel:
@@ -55,6 +56,7 @@ class ShardedModel:
         ]
         self._own_forwards = {layer: vars(layer).get("forward") for layer in recomputed}
         self._changes = ModuleChanges()
+        move_all_but_parameters(module, collective.device)
         root = Root(module)
         with self._changes.recording(root):
             for layer in recomputed:  # in place of torch's wrapper module, which would rename the parameters
@@ -85,15 +87,15 @@ class ShardedModel:
         for group in optimizer.param_groups:
             for index, original in enumerate(group["params"]):
                 shard = self._shards.get(original, original)
-                if shard is not original:
-                    group["params"][index] = shard
-                    if moments := optimizer.state.pop(original, None):
-                        state.write_moments(optimizer, shard, map_tensors(whole, moments))
+                group["params"][index] = shard
+                is_placed = shard is original and isinstance(shard, DTensor)
+                if not is_placed and (moments := optimizer.state.pop(original, None)):
+                    state.write_moments(optimizer, shard, map_tensors(whole, moments))
 
     def restore(self, optimizers: Sequence[Optimizer], *, fits_one_rank: bool) -> None:
         """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers.
 
-        Unless the state ``fits_one_rank``, the moments stay sharded and the weights are mapped from files.
+        Unless the state ``fits_one_rank``, the moments stay sharded, on the CPU, and the weights are mapped from files.
         """
         self.passes.reshard()
         originals = {shard: original for original, shard in self._shards.items()}
@@ -102,7 +104,7 @@ class ShardedModel:
                 for index, shard in enumerate(group["params"]):
                     group["params"][index] = original = originals.get(shard, shard)
                     if moments := optimizer.state.pop(shard, None):
-                        optimizer.state[original] = map_tensors(_whole_on_cpu, moments) if fits_one_rank else moments
+                        optimizer.state[original] = map_tensors(_whole_on_cpu if fits_one_rank else Tensor.cpu, moments)
         with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
             for original, shard in self._shards.items():
                 original.data = keep(whole(shard)) if isinstance(shard, DTensor) else copy_to_cpu(shard)

@@ -76,7 +76,7 @@ class Passes:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _open(self, opener: object) -> None:
-        self._state._pre_forward(self._root, (), {})
+        self._state._pre_forward(self._root, (None,), {})  # before 2.13, torch on a GPU expects an input
         self._opener = opener
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState, group_of, place_moments
 from rankwise.collectives import Collective
+from rankwise.containers import map_tensors
 from rankwise.strategies.gradients import Gradients, Pieces, dense_values
 
 
@@ -61,18 +63,20 @@ class ShardedState(PartitionedState):
         _fill(parameter.grad, value)
 
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
-        moments = optimizer.state.get(parameter, {})
-        return {key: whole(value) if isinstance(value, Tensor) else value for key, value in moments.items()}
+        return {key: map_tensors(whole, value) for key, value in optimizer.state.get(parameter, {}).items()}
 
     def write_moments(self, optimizer: Optimizer, parameter: Tensor, moments: Moments) -> None:
         if not isinstance(parameter, DTensor):
             super().write_moments(optimizer, parameter, moments)
             return
-        arrays = {key: value for key, value in moments.items() if getattr(value, "shape", None) == parameter.shape}
-        counters = {key: value for key, value in moments.items() if key not in arrays}
-        placed = place_moments(counters, local(parameter), group_of(optimizer, parameter))
-        placed |= {key: _spread_like(parameter, value) for key, value in arrays.items()}
-        optimizer.state[parameter] = {key: placed[key] for key in moments}
+        group = group_of(optimizer, parameter)
+
+        def place(key: str, value: Tensor) -> Any:
+            if value.shape == parameter.shape:
+                return _spread_like(parameter, value)
+            return place_moments({key: value}, local(parameter), group)[key]
+
+        optimizer.state[parameter] = {key: map_tensors(partial(place, key), value) for key, value in moments.items()}
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -84,6 +88,8 @@ def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
+    if tensor.device_mesh.size() == 1:  # its group ends with the launch, and torch 2.9 would still ask for it
+        return local(tensor).to(tensor.device_mesh.device_type)
     on_device: Any = tensor.to(tensor.device_mesh.device_type)  # NCCL cannot gather offloaded shards
     gathered: Tensor = on_device.full_tensor()
     return gathered

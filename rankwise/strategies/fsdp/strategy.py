@@ -31,6 +31,7 @@ from rankwise.strategies.fsdp.second_order import SecondOrder
 from rankwise.strategies.fsdp.state import ShardedGradients, ShardedState
 from rankwise.strategies.fsdp.unused import UnusedParameters
 from rankwise.strategies.needs import Needs
+from rankwise.strategies.placement import share_timeout
 from rankwise.strategies.refusals import refuse_optimizers
 
 
@@ -197,8 +198,10 @@ class FSDP(Strategy):
                 "Give all the same number, or pass FSDP(shard_size=...)."
             )
         reduce_dtype = self.reduce_dtype or (self.param_dtype and (self.precision.dtype or torch.float32))
+        mesh = _mesh(dist.group.WORLD, self.device.type, self._group_size)
+        share_timeout(self.collective, mesh.get_all_groups())
         options: dict[str, Any] = {
-            "mesh": _mesh(dist.group.WORLD, self.device.type, self._group_size),
+            "mesh": mesh,
             "reshard_after_forward": self.reshard_after_forward,
             "mp_policy": MixedPrecisionPolicy(param_dtype=self.param_dtype, reduce_dtype=reduce_dtype),
         }
@@ -271,7 +274,7 @@ class FSDP(Strategy):
 def _mesh(world: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
     """Cached, because each mesh opens process groups that nothing closes."""
     if shard_size == world.size():
-        return init_device_mesh(device_type, (shard_size,), mesh_dim_names=("shard",))
+        return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
     shape = (world.size() // shard_size, shard_size)
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
 

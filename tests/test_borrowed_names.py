@@ -12,6 +12,8 @@ import torch
 import rankwise
 from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.namespace import NAMESPACES
+from tests.lightning.test_private_names import missing_names
 
 SOURCE = Path(rankwise.__file__).parent
 TABLES = {
@@ -28,6 +30,10 @@ def test_every_borrowed_name_exists(name):
     if find_spec(table.package) is None:
         pytest.skip(f"{table.package} is not installed")
     assert table.missing() == []
+
+
+def test_lightning_has_every_method_that_we_wrap_and_every_name_that_we_use():
+    assert missing_names(NAMESPACES[0]) == []
 
 
 @pytest.mark.parametrize("engine", ["ddp", "deepspeed", "fairscale", "fsdp"])

@@ -133,18 +133,6 @@ class Strategy(Engine):
             )
         return optimizers
 
-    def backpropagate(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        self.stepper.backward(loss, differentiate)
-
-    def finish_gradients(self, optimizer: Optimizer) -> None:
-        self.stepper.finish(optimizer)
-
-    def clip(self, optimizer: Optimizer, **limits: float) -> None:
-        self.stepper.clip(optimizer, **limits)
-
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stepper.update(*args, **kwargs)
-
     def barrier(self) -> None:
         self.collective.barrier()
 

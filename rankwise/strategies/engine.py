@@ -31,8 +31,6 @@ from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.needs import Needs, Workload
 from rankwise.strategies.redirect import call_through
 
-__all__ = ["Engine", "MakeOptimizers", "parameters_of"]
-
 MakeOptimizers = Callable[[], list[Optimizer]]
 E = TypeVar("E", bound="Engine")
 

@@ -104,7 +104,9 @@ def waits_in_a_step(strategy):
 @pytest.mark.parametrize("name", ["ddp", *(each for each in SHARDING if "offload" not in str(each))])
 def test_scaling_and_clipping_make_the_host_wait_for_nothing(name):
     places = launch(name, waits_in_a_step)
-    assert [place for place in places if not re.search(r"/(deepspeed/(runtime|accelerator)|fairscale/optim)/", place)] == []  # theirs
+    assert [
+        place for place in places if not re.search(r"/(deepspeed/(runtime|accelerator)|fairscale/optim)/", place)
+    ] == []  # theirs
 
 
 def add_noise(layer):

@@ -59,6 +59,8 @@ def main(group: str, rounds: str, out: str, *workloads: str) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # Our own rendezvous, which listens on loopback only. Every library adopts the group that it finds.
     rankwise.connect(strategy="ddp", accelerator="cuda" if group == "gpu" else "cpu").launch(rankwise.Strategy.barrier)
+    if not dist.is_initialized():  # a job of one rank leaves no group behind
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     take_turns(contenders.GROUPS[group], int(rounds), out, list(workloads))
 
 

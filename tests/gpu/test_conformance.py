@@ -43,7 +43,7 @@ def test_two_ranks_on_one_card_over_gloo(name):
 @pytest.mark.cards(2)
 @pytest.mark.parametrize("name", engines(*MAIN, *VARIANTS, short=["ddp", "ddp_sharded"]))
 def test_two_ranks_over_nccl(name):
-    assert_conforms(name, None if name in MAIN else ESSENTIALS, devices=2)
+    assert_conforms(name, None if name in MAIN else ESSENTIALS, devices=[1, 0])  # a rank is not its GPU's index
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])

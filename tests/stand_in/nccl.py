@@ -32,6 +32,7 @@ def new_group(size, rank, members, backend, *args, **kwargs):
         group, store = new_stock_group(size, rank, members, carrier, *args, **kwargs | {"device_id": None})
     if isinstance(group, dist.ProcessGroup) and CUDA in group._device_types:
         twin = twins[group.group_name] = dist.ProcessGroup(store, rank, size)
+        twin._set_default_backend(twin.BackendType.GLOO)
         twin._register_backend(CPU, twin.BackendType.GLOO, group._get_backend(CUDA))
         if is_nccl:
             c10d._world.pg_map[group] = c10d.Backend("nccl"), store

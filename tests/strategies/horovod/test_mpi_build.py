@@ -12,6 +12,13 @@ from tests.strategies.horovod.test_launching import expected, reports, script
 
 pytestmark = pytest.mark.horovod
 
+# The second host is this machine under another name.
+SSH = """#!/bin/sh
+while true; do
+    case $1 in -o) shift 2 ;; -* | 127.0.0.2) shift ;; *) break ;; esac
+done
+exec unshare --uts sh -c 'hostname second; eval "$*"' sh "$@"
+"""
 CONTROLLER = """
     import horovod.torch as hvd
     print(f"over MPI: {hvd.mpi_enabled()}")
@@ -41,13 +48,9 @@ def test_one_rank_runs_twice(env):
 
 
 def test_plain_horovodrun_chooses_horovod_on_two_unequal_hosts():
-    # A second host, which is this machine under another name.
     ssh = Path("bin/ssh")
     ssh.parent.mkdir()
-    ssh.write_text(
-        '#!/bin/sh\nwhile [ "$1" != 127.0.0.2 ]; do shift; done; shift\n'
-        """exec unshare --uts sh -c 'hostname second; eval "$*"' sh "$@"\n"""
-    )
+    ssh.write_text(SSH)
     ssh.chmod(0o700)
     options = ["-np", 3, "-H", "localhost:1,127.0.0.2:2", "--network-interfaces", "lo", "--disable-cache"]
     env = {"PATH": f"{ssh.parent.resolve()}{os.pathsep}{os.environ['PATH']}"}

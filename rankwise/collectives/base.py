@@ -40,7 +40,7 @@ class Collective(ABC):
     """True where the transport itself compares ``tag`` for dense CPU tensors, and calls ``mismatched``."""
     tag = 0
     """Identifies the public operation in progress and its arguments."""
-    _arguments: tuple[Any, ...] = ()
+    _arguments: tuple[object, ...] = ()
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank = rank
@@ -184,7 +184,7 @@ class Collective(ABC):
         message = wording.different_collectives(dict(enumerate(places)))
         raise RankwiseError(message[0].upper() + message[1:])
 
-    def _label(self, *arguments: Any) -> None:
+    def _label(self, *arguments: object) -> None:
         self._arguments = arguments
         self.tag = _tag_for(activity.name_of(activity.current().open), arguments)
 
@@ -290,7 +290,7 @@ class _Gather(torch.autograd.Function):
         return ctx.collective.reduce(gradient, "sum")[ctx.collective.rank], None
 
 
-def _operation_named(op: Any) -> str:
+def _operation_named(op: object) -> str:
     name = str(getattr(op, "name", op)).lower()  # torch.distributed.ReduceOp members have a name
     if name not in _OPERATIONS:
         raise ConfigurationError(f"op={op!r} is not a known reduction. {suggest(name, _OPERATIONS)}")
@@ -298,7 +298,7 @@ def _operation_named(op: Any) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _tag_for(name: str, arguments: tuple[Any, ...]) -> int:
+def _tag_for(name: str, arguments: tuple[object, ...]) -> int:
     return zlib.crc32(repr((name, arguments)).encode()) >> 1
 
 
@@ -306,7 +306,7 @@ def _is_dense_cpu(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: object) -> bool:
     return isinstance(value, Tensor | int | float)
 
 
@@ -316,7 +316,7 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
-def _encode(value: Any) -> Tensor:
+def _encode(value: object) -> Tensor:
     buffer = io.BytesIO()
     torch.save(value, buffer, pickle_protocol=4)  # the default has no room for 4 GB, and writes bytes as text
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)

@@ -14,7 +14,7 @@ from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError, RankFailedError
 from rankwise.options import Options
 
-_thread = threading.local()
+_thread = threading.local()  # rank_zero_first() takes no strategy, so it finds the job here
 
 
 def note_joined(collective: Collective, topology: Topology) -> None:

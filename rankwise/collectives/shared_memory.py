@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 from zlib import crc32
 
 import torch
@@ -16,7 +15,12 @@ from rankwise.errors import RankwiseError
 _MAX_SLOT_BYTES = 2**20  # small enough to stay in cache between its writer and its readers
 _MAX_TOTAL_BYTES = 64 * 2**20
 _HEADER_BYTES = 64
-_COMBINE: dict[str, Any] = {"sum": torch.add, "product": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 _KINDS = {kind: number for number, kind in enumerate((*_COMBINE, "gather", "broadcast"))}
 _DTYPES = {dtype: crc32(str(dtype).encode()) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DIRECT_BELOW_BYTES = 2**15
@@ -29,7 +33,7 @@ class SharedMemory:
     ``on_mismatch`` is called, and must raise, on every rank when they turn out to be in different collectives.
     """
 
-    def __init__(self, segment: Segment, slot_bytes: int, on_mismatch: Callable[[], Any]) -> None:
+    def __init__(self, segment: Segment, slot_bytes: int, on_mismatch: Callable[[], object]) -> None:
         self.segment = segment
         self._rank, self._size = segment.rank, segment.size
         self._slot_bytes = slot_bytes
@@ -43,7 +47,7 @@ class SharedMemory:
         self._views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
 
     @classmethod
-    def open(cls, peers: Collective, timeout: float, on_mismatch: Callable[[], Any]) -> SharedMemory | None:
+    def open(cls, peers: Collective, timeout: float, on_mismatch: Callable[[], object]) -> SharedMemory | None:
         """Collective: None on every rank unless all are on one host and could map the segment."""
         slot_bytes = min(_MAX_SLOT_BYTES, _MAX_TOTAL_BYTES // (2 * peers.size) // 64 * 64)
         segment = Segment.open(peers, 2 * peers.size * (_HEADER_BYTES + slot_bytes), timeout)
@@ -122,7 +126,7 @@ class SharedMemory:
             self._on_mismatch()
 
 
-def _fold(combine: Callable[..., Tensor], parts: Any, out: Tensor) -> None:
+def _fold(combine: Callable[..., Tensor], parts: Sequence[Tensor], out: Tensor) -> None:
     combine(parts[0], parts[1], out=out)
     for part in parts[2:]:
         combine(out, part, out=out)

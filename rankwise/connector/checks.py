@@ -1,7 +1,5 @@
 """Refusing what cannot run, before anything starts."""
 
-from typing import Any
-
 import torch.distributed as dist
 from packaging.version import InvalidVersion, Version
 
@@ -83,7 +81,7 @@ def check_backend(plan: Plan) -> None:
 
 
 def check_process_count(
-    flag: Any, choice: DeviceChoice, accelerator: Accelerator, layout: Layout, machine: Machine
+    flag: object, choice: DeviceChoice, accelerator: Accelerator, layout: Layout, machine: Machine
 ) -> None:
     if choice.indices is not None:
         raise ConfigurationError(
@@ -99,7 +97,7 @@ def check_process_count(
 
 
 def check_devices_exist(
-    flag: Any, choice: DeviceChoice, accelerator: Accelerator, ranks: int, options: Options, machine: Machine
+    flag: object, choice: DeviceChoice, accelerator: Accelerator, ranks: int, options: Options, machine: Machine
 ) -> None:
     count = machine.count(accelerator)
     found = f"this process sees {count} {accelerator.name} device{'' if count == 1 else 's'}"

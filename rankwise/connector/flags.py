@@ -49,7 +49,7 @@ class DeviceChoice:
     indices: tuple[int, ...] | None = None
 
 
-def parse_devices(given: Any) -> DeviceChoice:
+def parse_devices(given: object) -> DeviceChoice:
     def refuse(cause: str) -> ConfigurationError:
         return ConfigurationError(
             f"devices={given!r} {cause}. Pass 'auto', -1 for all, a count like 2, or indices like [0, 2] or '0,2'."
@@ -81,5 +81,5 @@ def parse_devices(given: Any) -> DeviceChoice:
     return DeviceChoice(None if count == -1 else count)
 
 
-def is_auto(flag: Any) -> bool:
+def is_auto(flag: object) -> bool:
     return isinstance(flag, str) and flag.strip().lower() == "auto"

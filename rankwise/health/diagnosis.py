@@ -36,7 +36,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture:
+class JobState:
     """The job as one process sees it."""
 
     statuses: Mapping[int, Status]
@@ -76,37 +76,37 @@ class Picture:
         return sorted({*present, *self.silent, *self.absent})
 
 
-def report(picture: Picture) -> str:
+def report(job: JobState) -> str:
     """Who waits, who is missing, and where each of them is."""
-    waits = picture.waits()
-    places = {rank: _state_of(picture, rank, waits) for rank in {*picture.statuses, *picture.missing(waits)}}
+    waits = job.waits()
+    places = {rank: _state_of(job, rank, waits) for rank in {*job.statuses, *job.missing(waits)}}
     stacks = {
         rank: status.stack
-        for rank, status in picture.statuses.items()
-        if status.stack and not status.finished and rank not in picture.silent
+        for rank, status in job.statuses.items()
+        if status.stack and not status.finished and rank not in job.silent
     }
-    lines = [f"{_headline(picture, waits)}:", *(f"  {ranks}: {place}" for ranks, place in grouped(places))]
+    lines = [f"{_headline(job, waits)}:", *(f"  {ranks}: {place}" for ranks, place in grouped(places))]
     for ranks, stack in grouped(stacks):
         lines += [f"  Stack of {ranks} (most recent call last):", textwrap.indent(stack, "  ")]
     return "\n".join(lines)
 
 
-def timed_out(picture: Picture, limits: Limits) -> Cause:
-    waits = picture.waits()
-    missing = picture.missing(waits)
+def timed_out(job: JobState, limits: Limits) -> Cause:
+    waits = job.waits()
+    missing = job.missing(waits)
     return Cause(
         kind="stuck",
         rank=min(missing, default=None),
-        summary=f"it timed out: {_headline(picture, waits, limits.timeout)}. "
+        summary=f"it timed out: {_headline(job, waits, limits.timeout)}. "
         "If that long a wait is intended, raise timeout= or RANKWISE_TIMEOUT.",
-        details=report(picture),
-        silent=tuple(picture.silent),
+        details=report(job),
+        silent=tuple(job.silent),
     )
 
 
-def left_early(picture: Picture, waiting: Iterable[int]) -> Cause:
-    finished = [rank for rank, status in picture.statuses.items() if status.finished]
-    places = {rank: picture.statuses[rank].place for rank in waiting if rank in picture.statuses}
+def left_early(job: JobState, waiting: Iterable[int]) -> Cause:
+    finished = [rank for rank, status in job.statuses.items() if status.finished]
+    places = {rank: job.statuses[rank].place for rank in waiting if rank in job.statuses}
     where = "; ".join(f"{ranks} waited in {place}" for ranks, place in grouped(places))
     return Cause(
         kind="stuck",
@@ -116,21 +116,21 @@ def left_early(picture: Picture, waiting: Iterable[int]) -> Cause:
     )
 
 
-def verdict(picture: Picture, limits: Limits) -> Cause | None:
+def verdict(job: JobState, limits: Limits) -> Cause | None:
     """The reason to end the job now, if there is one."""
-    statuses, waits = picture.statuses, picture.waits()
+    statuses, waits = job.statuses, job.waits()
     if not waits:
         return None
     finished = [status for status in statuses.values() if status.finished]
     if finished:
         final = _lowest_counts(finished)
-        forsaken = [rank for rank in waits if statuses[rank].blocked and _is_ahead(statuses[rank], final)]
-        if forsaken and all(status.finished or status.blocked >= limits.settle for status in statuses.values()):
-            return left_early(picture, forsaken)
-    elif not picture.missing(waits) and _is_deadlock(list(statuses.values()), limits):
+        stranded = [rank for rank in waits if statuses[rank].blocked and _is_ahead(statuses[rank], final)]
+        if stranded and all(status.finished or status.blocked >= limits.settle for status in statuses.values()):
+            return left_early(job, stranded)
+    elif not job.missing(waits) and _is_deadlock(list(statuses.values()), limits):
         summary = different_collectives({rank: status.place for rank, status in statuses.items()})
-        return Cause(kind="stuck", rank=None, summary=summary, details=report(picture))
-    return timed_out(picture, limits) if max(picture.timed_waits(waits), default=0) >= limits.timeout else None
+        return Cause(kind="stuck", rank=None, summary=summary, details=report(job))
+    return timed_out(job, limits) if max(job.timed_waits(waits), default=0) >= limits.timeout else None
 
 
 def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
@@ -176,21 +176,21 @@ def _is_ahead(status: Status, lowest: Mapping[str, int], *, groups_only: bool = 
     return not groups_only and name is not None and status.counts.get(name, 0) > lowest.get(name, 0)
 
 
-def _headline(picture: Picture, waits: Mapping[int, float], seconds: float | None = None) -> str:
+def _headline(job: JobState, waits: Mapping[int, float], seconds: float | None = None) -> str:
     seconds = max(waits.values(), default=0) if seconds is None else seconds
     waited = f"{name_ranks(waits) or 'a rank'} waited {seconds:.0f} s"
-    if not (missing := picture.missing(waits)):
+    if not (missing := job.missing(waits)):
         return f"{waited}, though no rank is missing"
-    return f"{waited} for {name_ranks(missing)}" + (f" to join at {picture.address}" if picture.absent else "")
+    return f"{waited} for {name_ranks(missing)}" + (f" to join at {job.address}" if job.absent else "")
 
 
-def _state_of(picture: Picture, rank: int, waits: Mapping[int, float]) -> str:
-    status = picture.statuses.get(rank)
-    if rank in picture.silent:
+def _state_of(job: JobState, rank: int, waits: Mapping[int, float]) -> str:
+    status = job.statuses.get(rank)
+    if rank in job.silent:
         last_seen = f"; last seen at {status.line}" if status else ""
         return f"missing, and does not answer (stopped, unreachable, or in a call that holds the GIL){last_seen}"
     if status is None:
-        return f"missing, and has not joined; awaited at {picture.address}"
+        return f"missing, and has not joined; awaited at {job.address}"
     if status.finished:
         return "finished"
     if rank in waits:

@@ -17,12 +17,12 @@ from dataclasses import asdict, replace
 from rankwise.diagnostics import causes
 from rankwise.diagnostics.causes import Cause
 from rankwise.health import diagnosis
-from rankwise.health.diagnosis import Limits, Picture
+from rankwise.health.diagnosis import JobState, Limits
 from rankwise.health.probe import Status
 from rankwise.health.wire import Message, Wire, private, signal_on_input
 
 # News of a fault races with its consequences, so each kind waits this long for a better one. The best comes first.
-_HEARING_SECONDS = {"died": 0.3, "stuck": 0.0, "raised": 0.03, "echo": 1.5}
+_SECONDS_TO_AWAIT_BETTER = {"died": 0.3, "stuck": 0.0, "raised": 0.03, "echo": 1.5}
 _TIMED_OUT = re.compile(r"timed? ?out|waited", re.IGNORECASE)
 
 
@@ -140,13 +140,13 @@ class Hub:
     def _decide(self, *, at_once: bool = False) -> None:
         if not self._candidates:
             return
-        kinds = list(_HEARING_SECONDS)
+        kinds = list(_SECONDS_TO_AWAIT_BETTER)
         since, best = min(self._candidates, key=lambda pair: kinds.index(pair[1].kind))
         if best.kind == "died":  # the launcher knows the exit status, and the hub where the rank was
             status = next((c.status for _, c in self._candidates if c.rank == best.rank and c.status), None)
             seen = self._statuses.get(best.rank or 0)
             best = causes.died(best.rank or 0, status, seen.line if seen and not seen.finished else "")
-        if not (at_once or best.status or time.monotonic() - since >= _HEARING_SECONDS[best.kind]):
+        if not (at_once or best.status or time.monotonic() - since >= _SECONDS_TO_AWAIT_BETTER[best.kind]):
             return
         echoes = {cause.rank: cause for _, cause in self._candidates if cause.kind == "echo" and cause.rank is not None}
         self._candidates = []
@@ -155,20 +155,20 @@ class Hub:
     def _explain(self, echoes: dict[int, Cause]) -> Cause | None:
         """The transport gave up before we did. Its ranks have moved on since, so go by where they last waited."""
         earlier = {rank: replace(self._last_waits[rank], finished=False) for rank in echoes if rank in self._last_waits}
-        picture = replace(self._picture(), statuses=self._statuses | earlier)
+        job = replace(self._job_state(), statuses=self._statuses | earlier)
         if any(_TIMED_OUT.search(cause.summary) for cause in echoes.values()):
-            waited = max(picture.waits().values(), default=0)
-            return diagnosis.timed_out(picture, self.limits) if waited >= self.limits.timeout / 4 else None
-        if any(status.finished for status in picture.statuses.values()):
+            waited = max(job.waits().values(), default=0)
+            return diagnosis.timed_out(job, self.limits) if waited >= self.limits.timeout / 4 else None
+        if any(status.finished for status in job.statuses.values()):
             places = {
                 rank: replace(self._statuses[rank], operation="a collective", line=cause.line)
                 for rank, cause in echoes.items()
             }
-            return diagnosis.left_early(replace(picture, statuses=self._statuses | places), echoes)
+            return diagnosis.left_early(replace(job, statuses=self._statuses | places), echoes)
         return None
 
     def _conclude(self, cause: Cause) -> None:
-        self._cause, self._recovered = replace(cause, silent=tuple({*cause.silent, *self._picture().silent})), False
+        self._cause, self._recovered = replace(cause, silent=tuple({*cause.silent, *self._job_state().silent})), False
         self._tell_all({"cause": asdict(self._cause)})
         if cause.fatal:
             for alarm in self._alarms:
@@ -178,10 +178,10 @@ class Hub:
         for wire in self._ranks:
             wire.send(message)
 
-    def _picture(self) -> Picture:
+    def _job_state(self) -> JobState:
         now = time.monotonic()
         quiet = {rank: now - self._heard[rank] for rank in self._ranks.values() if not self._statuses[rank].finished}
-        return Picture(
+        return JobState(
             statuses=self._statuses,
             silent={rank: seconds for rank, seconds in quiet.items() if seconds > self.limits.silence},
             absent=[rank for rank in range(self.limits.world_size) if rank not in self._statuses],
@@ -191,22 +191,22 @@ class Hub:
     def _review(self) -> None:
         if self._candidates or (self._cause is not None and (self._cause.fatal or not self._recovered)):
             return
-        picture = self._picture()
-        if (cause := diagnosis.verdict(picture, self.limits)) is not None:
+        job = self._job_state()
+        if (cause := diagnosis.verdict(job, self.limits)) is not None:
             self._conclude(cause)
             return
-        waited = max(picture.waits().values(), default=0)
+        waited = max(job.waits().values(), default=0)
         if waited < self.limits.report_after:
             self._next_report = 0
         elif waited >= self._next_report:
             self._next_report = 2 * waited
-            announce(picture, self.limits)
+            announce(job, self.limits)
 
 
-def announce(picture: Picture, limits: Limits) -> None:
-    is_timed = picture.timed_waits(picture.waits())
+def announce(job: JobState, limits: Limits) -> None:
+    is_timed = job.timed_waits(job.waits())
     outlook = f"The job ends after {limits.timeout:g} s (timeout=)." if is_timed else "The watchdog sets this no limit."
-    say(f"rankwise: {diagnosis.report(picture)}\n  Still waiting. {outlook}")
+    say(f"rankwise: {diagnosis.report(job)}\n  Still waiting. {outlook}")
 
 
 def say(text: str) -> None:

@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.distributed as dist
 
@@ -55,12 +54,12 @@ class Probe:
         self._world_size = world_size
         self._thread = threading.get_ident()
         self._activity = activity.current()
-        self._progress: Any = None
-        self._position: Any = None
+        self._progress: object = None
+        self._position: object = None
         self._still = self._idle = 0.0
         self._clock, self._cpu = time.monotonic(), 0.0
 
-    def look(self, *, longest_step: float, **state: Any) -> Status:
+    def look(self, *, longest_step: float, launch: int, working: bool, finished: bool) -> Status:
         """``longest_step`` keeps the time for which the whole job was suspended from counting as waiting."""
         frames = of_thread(self._thread)
         operations, entered = list(self._activity.open), self._activity.entered.copy()
@@ -91,7 +90,9 @@ class Probe:
             stack="" if advanced else stacks.format_frames(frames),
             counts=counts,
             awaited=operations[-1].name if communicating and whole_job else None,
-            **state,
+            launch=launch,
+            working=working,
+            finished=finished,
         )
 
 

@@ -24,7 +24,7 @@ from rankwise.health.diagnosis import Limits
 from rankwise.health.hub import Hub
 from rankwise.health.preemption import Preempted
 from rankwise.health.probe import Probe
-from rankwise.health.watchdog import Keeper, Watchdog
+from rankwise.health.watchdog import ExitPolicy, Watchdog
 from rankwise.options import Options
 
 _STDERR = 2  # a notebook's sys.stderr is no file
@@ -32,7 +32,7 @@ _STDERR = 2  # a notebook's sys.stderr is no file
 
 @dataclass
 class _Process:
-    keeper: Keeper = field(default_factory=Keeper)
+    exit_policy: ExitPolicy = field(default_factory=ExitPolicy)
     watchdog: Watchdog | None = None
     hub: Hub | None = None
     hears_signals: bool = False
@@ -42,14 +42,18 @@ class _Process:
     """Keeps the connections open until the process is gone, which is how other nodes learn that its port is free."""
 
 
-_process = _Process()
+_process = _Process()  # a job outlives its launches, and the exit handler has to find it
 
 
-def keep_with(keeper: Keeper) -> None:
+def set_exit_policy(exit_policy: ExitPolicy) -> None:
     """Called by the launcher of this process, before the work."""
-    _process.keeper = keeper
+    _process.exit_policy = exit_policy
     if _process.watchdog is not None:
-        _process.watchdog.keeper = keeper
+        _process.watchdog.exit_policy = exit_policy
+
+
+def current_exit_policy() -> ExitPolicy:
+    return _process.exit_policy
 
 
 def current_watchdog() -> Watchdog | None:
@@ -66,7 +70,9 @@ def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
     limits = Limits(timeout=options.timeout, report_after=options.report_after, world_size=layout.topology.world_size)
     address = f"{address_of(layout)}:{layout.port}"
     is_new = _process.watchdog is None
-    watchdog = _process.watchdog = _process.watchdog or Watchdog(layout.topology.rank, limits, address, _process.keeper)
+    watchdog = _process.watchdog = _process.watchdog or Watchdog(
+        layout.topology.rank, limits, address, _process.exit_policy
+    )
     if is_new:
         _process.earlier_error = getattr(sys, "last_value", None)
         atexit.register(leave)
@@ -76,7 +82,7 @@ def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
     if _process.hub is not None:
         _process.hub.limits = limits
     if watchdog.working:  # a launch inside a launch
-        watchdog.ring()
+        watchdog.send_heartbeat()
         yield
         return
     _begin(watchdog)
@@ -101,7 +107,7 @@ def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
             raise watchdog.lost.error()
     finally:
         watchdog.working = False
-        watchdog.ring()
+        watchdog.send_heartbeat()
 
 
 def is_orderly(error: BaseException) -> bool:
@@ -113,7 +119,7 @@ def await_others() -> causes.Cause | None:
     if (watchdog := _process.watchdog) is None:
         return None
     watchdog.finished = True
-    watchdog.ring()
+    watchdog.send_heartbeat()
     watchdog.wait_until(lambda: watchdog.all_finished or watchdog.lost or watchdog.hub_left)
     return watchdog.lost
 
@@ -130,9 +136,9 @@ def leave(error: BaseException | None = None) -> None:
         watchdog.first_cause(cause)
         watchdog.told = True
     watchdog.finished = True
-    watchdog.ring()
+    watchdog.send_heartbeat()
     try:
-        _process.keeper.at_exit(watchdog)
+        _process.exit_policy.at_exit(watchdog)
     finally:
         watchdog.close()
         _process.ended, _process.watchdog, _process.hub = (watchdog, _process.hub), None, None
@@ -153,7 +159,7 @@ def _begin(watchdog: Watchdog) -> None:
             watchdog.lost.rank,
         )
     watchdog.launch, watchdog.working = watchdog.launch + 1, True
-    watchdog.ring()
+    watchdog.send_heartbeat()
 
 
 def _connect(watchdog: Watchdog, rendezvous: Rendezvous, address: str) -> None:
@@ -182,7 +188,7 @@ def _connect(watchdog: Watchdog, rendezvous: Rendezvous, address: str) -> None:
 def _hearing_interrupts(watchdog: Watchdog) -> Iterator[None]:
     """Let the watchdog see Ctrl-C while this thread is inside a collective, unless an event loop has the hook."""
     if threading.current_thread() is threading.main_thread():
-        previous = signal.set_wakeup_fd(watchdog.bell.fileno(), warn_on_full_buffer=False)
+        previous = signal.set_wakeup_fd(watchdog.wakeup.fileno(), warn_on_full_buffer=False)
         _process.hears_signals = previous == -1
         if previous != -1:
             signal.set_wakeup_fd(previous)
@@ -203,7 +209,7 @@ def _forget_in_fork() -> None:
     _stop_hearing()
     if job_is_lost.is_set():
         job_is_lost.clear()
-    _process.keeper, _process.watchdog, _process.hub = Keeper(), None, None
+    _process.exit_policy, _process.watchdog, _process.hub = ExitPolicy(), None, None
 
 
 os.register_at_fork(after_in_child=_forget_in_fork)

@@ -17,7 +17,7 @@ from typing import NoReturn
 from rankwise.diagnostics import activity, causes
 from rankwise.diagnostics.causes import Cause
 from rankwise.health import diagnosis
-from rankwise.health.diagnosis import Limits, Picture
+from rankwise.health.diagnosis import JobState, Limits
 from rankwise.health.hub import announce, say
 from rankwise.health.probe import Probe, Status
 from rankwise.health.wire import Message, Wire, private, signal_on_input
@@ -27,7 +27,7 @@ GRACE_SECONDS = 5.0
 _HURRIED_SECONDS = 0.1
 
 
-class Keeper:
+class ExitPolicy:
     """What the launcher of this process does when the job ends. This one is for srun, torchrun and their like."""
 
     def job_is_lost(self, cause: Cause) -> None:
@@ -47,8 +47,8 @@ class Keeper:
 
 
 class Watchdog:
-    def __init__(self, rank: int, limits: Limits, address: str, keeper: Keeper) -> None:
-        self.rank, self.limits, self.keeper = rank, limits, keeper
+    def __init__(self, rank: int, limits: Limits, address: str, exit_policy: ExitPolicy) -> None:
+        self.rank, self.limits, self.exit_policy = rank, limits, exit_policy
         self.probe = Probe(limits.world_size)
         self.launch, self.working, self.finished = 0, False, False
         self.cause: Cause | None = None
@@ -64,8 +64,8 @@ class Watchdog:
         self._sent_stack, self._next_report = "", 0.0
         self._interrupted: float | None = None
         self._leaving = self._closed = False
-        self._bell, self.bell = map(private, socket.socketpair())
-        self.bell.setblocking(False)
+        self._wakeup_reader, self.wakeup = map(private, socket.socketpair())
+        self.wakeup.setblocking(False)
         threading.Thread(target=self._watch, name="rankwise-watchdog", daemon=True).start()
 
     @property
@@ -79,12 +79,11 @@ class Watchdog:
         alarm.send({"token": token, "alarm": True})
         wire.send({"token": token, "rank": self.rank})
         self._wire, self._alarm, self._heard = wire, alarm, time.monotonic()
-        self.ring()
+        self.send_heartbeat()
 
-    def ring(self) -> None:
-        """Send a heartbeat now."""
+    def send_heartbeat(self) -> None:
         with suppress(OSError):
-            self.bell.send(b"\0")
+            self.wakeup.send(b"\0")
 
     def wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         with self._changed:
@@ -107,11 +106,11 @@ class Watchdog:
 
         if own.kind == "echo" and self.hub_left:
             waiting = Status(operation="a collective", line=own.line)
-            own = diagnosis.left_early(Picture(statuses={0: Status(finished=True), self.rank: waiting}), [self.rank])
+            own = diagnosis.left_early(JobState(statuses={0: Status(finished=True), self.rank: waiting}), [self.rank])
         self.declare(own)
         if not self.wait_until(is_known, 3 + 2 * self.limits.interval):
             if own.kind == "echo" and self._last_wait is not None:
-                own = diagnosis.timed_out(self._own_picture(self._last_wait), self.limits)
+                own = diagnosis.timed_out(self._own_job_state(self._last_wait), self.limits)
             self.declare(own)
             self.learn(own)
         assert self.cause is not None
@@ -125,20 +124,20 @@ class Watchdog:
                 self.told = self.recovered = False
             self.cause, self._cause_since = cause, time.monotonic()
             self._changed.notify_all()
-        self.ring()
+        self.send_heartbeat()
         if cause.fatal:
             activity.job_is_lost.set()
-            self.keeper.job_is_lost(cause)
+            self.exit_policy.job_is_lost(cause)
 
     def close(self) -> None:
         """Say goodbye, so that the end of this process does not count as a death."""
         self.finished = self._leaving = True
-        self.ring()
+        self.send_heartbeat()
         self.wait_until(lambda: self._closed, 2)
 
     def _watch(self) -> None:
         selector = selectors.PollSelector()
-        selector.register(self._bell, selectors.EVENT_READ)
+        selector.register(self._wakeup_reader, selectors.EVENT_READ)
         due, listening, said_bye = 0.0, False, False
         while not self.hub_is_gone or not self._leaving:
             if self._wire is not None and not listening:
@@ -147,7 +146,7 @@ class Watchdog:
             for key, _ in selector.select(max(0, due - time.monotonic())):
                 if not isinstance(key.fileobj, Wire):
                     due = 0
-                    if signal.SIGINT in self._bell.recv(4096) and self._is_interruptible():
+                    if signal.SIGINT in self._wakeup_reader.recv(4096) and self._is_interruptible():
                         self._interrupted = self._interrupted or time.monotonic()
                 elif not self._read(key.fileobj):
                     selector.unregister(key.fileobj)
@@ -226,8 +225,8 @@ class Watchdog:
     def _enforce(self, cause: Cause, status: Status) -> None:
         age = time.monotonic() - self._cause_since
         if not cause.fatal:  # the rank that raised may have caught it, but it has left those who wait for it
-            forsaken = self.working and self.launch == cause.launch and status.blocked >= GRACE_SECONDS
-            if age >= GRACE_SECONDS and (forsaken or (self.finished and self.told)):
+            stranded = self.working and self.launch == cause.launch and status.blocked >= GRACE_SECONDS
+            if age >= GRACE_SECONDS and (stranded or (self.finished and self.told)):
                 self.declare(replace(cause, fatal=True))
                 self.learn(replace(cause, fatal=True))
             return
@@ -235,7 +234,7 @@ class Watchdog:
         patience = 3.0 if self.rank == 0 else 0.5
         hopeless = min(age, status.still if cause.kind == "stuck" else status.blocked) >= patience
         if not (self.told or self.finished) and (hopeless or age >= GRACE_SECONDS):
-            self.keeper.abandon(cause, self.rank)
+            self.exit_policy.abandon(cause, self.rank)
 
     def _stand_in_for_hub(self, status: Status) -> None:
         """While rank zero does not answer, each rank speaks for itself."""
@@ -244,14 +243,14 @@ class Watchdog:
         if silence <= self.limits.silence:
             self._next_report = self.limits.report_after
         elif waited >= self.limits.timeout:
-            cause = diagnosis.timed_out(self._own_picture(status), self.limits)
+            cause = diagnosis.timed_out(self._own_job_state(status), self.limits)
             self.declare(cause)
             self.learn(cause)
         elif waited >= max(self._next_report, self.limits.report_after):
             self._next_report = 2 * waited
-            announce(self._own_picture(status if self.rank == 1 else replace(status, stack="")), self.limits)
+            announce(self._own_job_state(status if self.rank == 1 else replace(status, stack="")), self.limits)
 
-    def _own_picture(self, status: Status) -> Picture:
+    def _own_job_state(self, status: Status) -> JobState:
         if self._wire is None:
-            return Picture(statuses={self.rank: status}, absent=[0], address=self._address)
-        return Picture(statuses={self.rank: status}, silent={0: time.monotonic() - self._heard})
+            return JobState(statuses={self.rank: status}, absent=[0], address=self._address)
+        return JobState(statuses={self.rank: status}, silent={0: time.monotonic() - self._heard})

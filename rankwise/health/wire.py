@@ -20,7 +20,7 @@ class _Closeable(Protocol):
 
 
 C = TypeVar("C", bound=_Closeable)
-_private: weakref.WeakSet[Any] = weakref.WeakSet()
+_private: weakref.WeakSet[_Closeable] = weakref.WeakSet()  # a fork handler takes no arguments
 
 
 def private(resource: C) -> C:

@@ -16,7 +16,7 @@ def scratch_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def pack(value: Any, descriptor: int) -> None:
+def pack(value: object, descriptor: int) -> None:
     """Copies tensors. multiprocessing's own pickler would make the ranks share them, weights included."""
     with open(descriptor, "wb", closefd=False) as file:
         torch.save(value, file, pickle_protocol=4)  # the default has no room for an object of 4 GB

@@ -25,7 +25,7 @@ from typing import NoReturn
 from rankwise.errors import RankFailedError
 from rankwise.health.wire import private
 from rankwise.launchers import fd_transfer
-from rankwise.launchers.lifeline import Lifeline
+from rankwise.launchers.parent_pipe import ParentPipe
 
 _NUMBER = struct.Struct("q")
 _MOST_DESCRIPTORS = 16
@@ -70,28 +70,28 @@ class _Server:
         self.owner = os.getpid()
         self.requests, far_end = socket.socketpair()
         private(self.requests)
-        self._lifeline = Lifeline()
+        self._parent_pipe = ParentPipe()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         with far_end:
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _PROGRAM, str(far_end.fileno()), *search_path()],
-                pass_fds=(far_end.fileno(), self._lifeline.far_end),
+                pass_fds=(far_end.fileno(), self._parent_pipe.far_end),
                 stdin=subprocess.DEVNULL,
                 # Otherwise a library that asks for CUDA on import would make it unusable in every fork.
                 env=os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             )
-        self._lifeline.tie(self.process.pid)
+        self._parent_pipe.kill_on_close(self.process.pid)
         atexit.register(self._stop)
 
     def _stop(self) -> None:
         if self.owner == os.getpid():
             self.process.kill()
             self.process.wait()
-            self._lifeline.cut()
+            self._parent_pipe.close()
             self.requests.close()
 
 
-_servers: dict[int, _Server] = {}
+_servers: dict[int, _Server] = {}  # by process id: all launches share the seconds of its imports
 _starting = threading.Lock()
 
 

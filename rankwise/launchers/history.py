@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import threading
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import IO, Any
 
 from rankwise.clusters.membership import hydra_folder
@@ -27,21 +28,22 @@ class Failure:
 
 @dataclass
 class History:
-    owner: tuple[int, str | None]
+    replayed: int = 0
     file: IO[bytes] | None = None
     spans: list[tuple[int, int]] = field(default_factory=list)
     is_complete: bool = True
 
 
-_current: list[History] = []
 _lock = threading.Lock()
 
 
 def current() -> History:
-    owner = (os.getpid(), hydra_folder())
-    if not _current or _current[0].owner != owner:
-        _current[:] = [History(owner)]
-    return _current[0]
+    return _history_of(os.getpid(), hydra_folder())
+
+
+@lru_cache(maxsize=1)  # a script has one history, whichever of its strategies launch
+def _history_of(process: int, sweep_job: str | None) -> History:
+    return History()
 
 
 def record(descriptor: int) -> None:
@@ -80,7 +82,9 @@ def for_siblings() -> tuple[int | None, list[tuple[int, int]]]:
     return None if history.file is None else history.file.fileno(), history.spans
 
 
-def replay(descriptor: int | None, spans: list[tuple[int, int]], index: int) -> Any:
+def replay(descriptor: int | None, spans: list[tuple[int, int]]) -> Any:
+    index = current().replayed
+    current().replayed += 1
     if descriptor is None or index >= len(spans):
         raise ConfigurationError(
             "This rank runs the script again, and came to a spawn or fork that the first rank never made. "

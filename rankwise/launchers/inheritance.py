@@ -10,7 +10,6 @@ import sys
 import warnings
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
 
 import torch
 
@@ -133,7 +132,7 @@ def _matmul_precision() -> str | None:
     return None
 
 
-def _flag(path: str) -> Any:
+def _flag(path: str) -> object:
     with suppress(RuntimeError, AttributeError):
         return attrgetter(path)(torch)
     return None

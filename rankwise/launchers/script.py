@@ -11,9 +11,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -24,48 +25,47 @@ from rankwise.diagnostics.causes import Cause
 from rankwise.errors import ConfigurationError
 from rankwise.health import supervision
 from rankwise.health.hub import say
-from rankwise.health.watchdog import GRACE_SECONDS, Keeper, Watchdog
+from rankwise.health.watchdog import GRACE_SECONDS, ExitPolicy, Watchdog
 from rankwise.health.wire import signal_on_input
 from rankwise.launchers import command, fd_transfer, history
-from rankwise.launchers.base import Launcher, Work
-from rankwise.launchers.lifeline import Lifeline
+from rankwise.launchers.base import Launcher, T
+from rankwise.launchers.parent_pipe import ParentPipe
 from rankwise.options import stop_signals
 from rankwise.plan import Plan
 
-_HANDOVER = "RANKWISE_HANDOVER"
+_SIBLING_FILES = "RANKWISE_SIBLING_FILES"
 _ARRIVED = b"\1"
-_leaders: dict[int, _Leader] = {}
 
 
 @dataclass(frozen=True)
-class Handover:
+class SiblingFiles:
     """The descriptors that a sibling inherits."""
 
-    lifeline: int
+    parent_pipe: int
     arrivals: int
     """A file in which each sibling marks, at its local rank, that it has reached the launch."""
     history: int | None
     spans: list[tuple[int, int]]
 
     @classmethod
-    def read(cls) -> Handover:
-        return cls(**json.loads(os.environ[_HANDOVER]))
+    def read(cls) -> SiblingFiles:
+        return cls(**json.loads(os.environ[_SIBLING_FILES]))
 
 
 class Script(Launcher):
-    def launch(self, plan: Plan, work: Work) -> Any:
+    def launch(self, plan: Plan, work: Callable[[Rendezvous], T]) -> T:
         membership = Membership.read(os.environ)
         if membership is None:
             return work(_lead(plan))
         if membership.pending:
-            supervision.keep_with(_Sibling(membership))
+            supervision.set_exit_policy(_Sibling(membership))
             os.environ.update(replace(membership, pending=False).variables())
         return work(Rendezvous(membership.layout))
 
 
 def _lead(plan: Plan) -> Rendezvous:
     layout = plan.layout
-    if (earlier := _leaders.pop(os.getpid(), None)) is not None:  # the previous job of a Hydra sweep
+    if isinstance(earlier := supervision.current_exit_policy(), _Leader):  # the previous job of a Hydra sweep
         if layout.topology.num_nodes > 1:
             raise ConfigurationError(
                 "A Hydra sweep on several nodes cannot start new ranks for each job, since they would need a new port. "
@@ -76,12 +76,11 @@ def _lead(plan: Plan) -> Rendezvous:
     forget_other_jobs(os.environ)
     handed = history.for_siblings()
     rendezvous = reserve(layout)
-    leader = _leaders[os.getpid()] = _Leader(plan, rendezvous, *handed)
-    supervision.keep_with(leader)
+    supervision.set_exit_policy(_Leader(plan, rendezvous, *handed))
     return rendezvous
 
 
-class _Leader(Keeper):
+class _Leader(ExitPolicy):
     """Starts the node's other ranks, ends them when the job is lost, and exits last."""
 
     def __init__(
@@ -90,29 +89,35 @@ class _Leader(Keeper):
         self._rank = rendezvous.layout.topology.rank
         self._orderly = {0, *(128 + number for number in stop_signals(plan.options))}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._lifelines: list[Lifeline] = []
+        self._parent_pipes: list[ParentPipe] = []
         self._lost_at: float | None = None
         self._retiring = False
         self._arrivals = fd_transfer.scratch_file()
         arguments, folder = command.rerun()
         for local_rank in range(1, rendezvous.layout.topology.local_size):
             layout = replace(rendezvous.layout, topology=rendezvous.layout.topology.sibling(local_rank))
-            lifeline = Lifeline()
+            parent_pipe = ParentPipe()
             env = os.environ | Membership(plan.cluster, layout, pending=True).variables()
-            env[_HANDOVER] = json.dumps(vars(Handover(lifeline.far_end, self._arrivals.fileno(), history_file, spans)))
-            inherited = [lifeline.far_end, self._arrivals.fileno(), *([] if history_file is None else [history_file])]
+            env[_SIBLING_FILES] = json.dumps(
+                vars(SiblingFiles(parent_pipe.far_end, self._arrivals.fileno(), history_file, spans))
+            )
+            inherited = [
+                parent_pipe.far_end,
+                self._arrivals.fileno(),
+                *([] if history_file is None else [history_file]),
+            ]
             child = subprocess.Popen(arguments, cwd=folder, env=env | {"PWD": folder}, pass_fds=inherited)
-            lifeline.tie(child.pid)
+            parent_pipe.kill_on_close(child.pid)
             self._children[layout.topology.rank] = child
-            self._lifelines.append(lifeline)
+            self._parent_pipes.append(parent_pipe)
         self._watcher = threading.Thread(target=self._watch, name="rankwise-siblings", daemon=True)
         self._watcher.start()
         atexit.register(self._kill)  # for a launch that fails before it has a watchdog
 
     def job_is_lost(self, cause: Cause) -> None:
         self._lost_at = self._lost_at or time.monotonic()
-        for lifeline in self._lifelines:
-            lifeline.tug()  # ends those that have not joined yet, and tells the others that we are awake
+        for parent_pipe in self._parent_pipes:
+            parent_pipe.notify()  # ends those that have not joined yet, and tells the others that we are awake
 
     def at_exit(self, watchdog: Watchdog) -> None:
         try:
@@ -133,9 +138,10 @@ class _Leader(Keeper):
         self._retiring = True
         watchdog = supervision.current_watchdog()
         supervision.leave()
+        supervision.set_exit_policy(ExitPolicy())
         self._kill()
-        for lifeline in self._lifelines:
-            lifeline.cut()
+        for parent_pipe in self._parent_pipes:
+            parent_pipe.close()
         if dist.is_initialized():
             dist.destroy_process_group()
         if watchdog is not None and watchdog.lost and not watchdog.told:
@@ -175,7 +181,7 @@ class _Leader(Keeper):
                 child.wait(GRACE_SECONDS)
 
 
-class _Sibling(Keeper):
+class _Sibling(ExitPolicy):
     """Leaves the last word to its leader, and has it only if the leader cannot."""
 
     def __init__(self, membership: Membership) -> None:
@@ -183,13 +189,13 @@ class _Sibling(Keeper):
         self._leader, self._leader_pid = topology.sibling(0).rank, os.getppid()
         self._speaks = topology.local_rank == 1
         self._leader_knows = threading.Event()
-        handover = Handover.read()
-        lifeline = handover.lifeline
-        os.pwrite(handover.arrivals, _ARRIVED, topology.local_rank)
-        del os.environ[_HANDOVER]
-        os.set_inheritable(lifeline, False)
-        signal_on_input(lifeline, os.getpid(), signal.SIGCONT)  # from here on, there is time to say why we end
-        threading.Thread(target=self._follow, args=(lifeline,), name="rankwise-lifeline", daemon=True).start()
+        files = SiblingFiles.read()
+        parent_pipe = files.parent_pipe
+        os.pwrite(files.arrivals, _ARRIVED, topology.local_rank)
+        del os.environ[_SIBLING_FILES]
+        os.set_inheritable(parent_pipe, False)
+        signal_on_input(parent_pipe, os.getpid(), signal.SIGCONT)  # from here on, there is time to say why we end
+        threading.Thread(target=self._follow, args=(parent_pipe,), name="rankwise-parent", daemon=True).start()
 
     def at_exit(self, watchdog: Watchdog) -> None:
         if watchdog.lost:
@@ -205,10 +211,10 @@ class _Sibling(Keeper):
         if not self._leader_knows.wait(3) and self._speaks:
             if os.getppid() == self._leader_pid:  # it holds the GIL, so its own watchdog cannot run
                 os.kill(self._leader_pid, signal.SIGKILL)
-            self._leader_knows.wait(3)  # in vain: the lifeline's thread ends us
+            self._leader_knows.wait(3)  # in vain: the thread that follows the leader ends us
 
-    def _follow(self, lifeline: int) -> None:
-        while os.read(lifeline, 1):
+    def _follow(self, parent_pipe: int) -> None:
+        while os.read(parent_pipe, 1):
             self._leader_knows.set()
         watchdog = supervision.current_watchdog()
         if self._speaks:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import multiprocessing
 import multiprocessing.process
 import os
@@ -23,15 +22,14 @@ from rankwise.errors import ConfigurationError, RankwiseError
 from rankwise.launchers import fd_transfer, fork_server, history, streams, worker
 from rankwise.launchers.base import Launcher, Work
 from rankwise.launchers.inheritance import Inheritance
-from rankwise.launchers.script import Handover
-from rankwise.launchers.worker import Descriptors, Orders
-from rankwise.launchers.worker_group import Start, WorkerGroup
+from rankwise.launchers.script import SiblingFiles
+from rankwise.launchers.worker import Descriptors, WorkerSpec
+from rankwise.launchers.worker_group import Process, Start, WorkerGroup
 from rankwise.plan import Plan
 
 # Importing these opens no device, so the fork server can do it once for all ranks and all launches.
 _PRELOADABLE = ("lightning.pytorch", "pytorch_lightning", "rankwise.lightning.bridge")
-_preloaded = ["rankwise.connector", "torch._dynamo"]
-_replays = itertools.count()
+_preloaded = ["rankwise.connector", "torch._dynamo"]  # process-wide, as the fork server is
 _OMP_PAUSE_HARD = 2
 
 
@@ -54,8 +52,8 @@ class _Copies(Launcher):
             )
         membership = Membership.read(os.environ)
         if membership is not None and membership.pending:
-            handover = Handover.read()
-            return history.replay(handover.history, handover.spans, next(_replays))
+            files = SiblingFiles.read()
+            return history.replay(files.history, files.spans)
         if membership is not None and plan.world_size > 1:
             raise ConfigurationError(
                 f"launcher={plan.launcher!r} was planned before this process became rank "
@@ -65,7 +63,7 @@ class _Copies(Launcher):
         with WorkerGroup(plan) as workers:
             try:
                 start = self._starter(work, workers)
-                result = workers.run(_orders(plan), start)
+                result = workers.run(_worker_spec(plan), start)
             except RankwiseError as error:
                 history.record_failure(error)
                 raise
@@ -88,13 +86,13 @@ class Spawn(_Copies):
         sys.modules["__mp_main__"] = sys.modules["__main__"]  # the script's name in the ranks, and so in their result
         modules = [*_preloaded, *(name for name in _PRELOADABLE if name in sys.modules)]
 
-        def start(orders: Orders, descriptors: Descriptors) -> Any:
+        def start(spec: WorkerSpec, descriptors: Descriptors) -> Process:
             with fd_transfer.scratch_file() as file:
-                pickle.dump(orders, file)
+                pickle.dump(spec, file)
                 file.flush()
                 given = [each for each in descriptors if each is not None]
                 process = fork_server.fork(modules, [file.fileno(), packed.fileno(), *given])
-            if orders.layout.topology.local_rank == orders.layout.topology.local_size - 1:
+            if spec.layout.topology.local_rank == spec.layout.topology.local_size - 1:
                 packed.close()  # its memory is free once the ranks have read it
             return process
 
@@ -113,9 +111,9 @@ class Fork(_Copies):
         files = streams.open_files()
         streams.flush(files)  # or each rank would write the caller's buffered text again
 
-        def start(orders: Orders, descriptors: Descriptors) -> Any:
+        def start(spec: WorkerSpec, descriptors: Descriptors) -> Process:
             _end_openmp_threads()
-            arguments = (orders, descriptors, work, workers.handlers, files)
+            arguments = (spec, descriptors, work, workers.handlers, files)
             process = multiprocessing.get_context("fork").Process(target=worker.run_forked, args=arguments)
             process.start()
             return process
@@ -123,9 +121,9 @@ class Fork(_Copies):
         return start
 
 
-def _orders(plan: Plan) -> Orders:
+def _worker_spec(plan: Plan) -> WorkerSpec:
     requeue_signal = plan.options.requeue_signal
-    return Orders(
+    return WorkerSpec(
         layout=plan.layout,
         env=dict(os.environ),
         script=_script(),

@@ -9,16 +9,16 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _ARCHIVES = ("GzipFile", "BZ2File", "LZMAFile")
 
 
-class Outlet:
+class StreamRelay:
     """A descriptor for one of the caller's streams. Where that is no file, as in a notebook, a pipe to be pumped."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.pipe: int | None = None
         with suppress(OSError, ValueError, AttributeError):

@@ -28,14 +28,14 @@ from rankwise.diagnostics import causes, stacks
 from rankwise.diagnostics.causes import Cause
 from rankwise.errors import ConfigurationError, RankFailedError
 from rankwise.health import supervision
-from rankwise.health.watchdog import Keeper, Watchdog
-from rankwise.launchers import fd_transfer, lifeline, streams
+from rankwise.health.watchdog import ExitPolicy, Watchdog
+from rankwise.launchers import fd_transfer, parent_pipe, streams
 from rankwise.launchers.base import Work
 from rankwise.launchers.inheritance import Inheritance
 
 
 class Descriptors(NamedTuple):
-    lifeline: int
+    parent_pipe: int
     report: int
     result: int
     stdout: int
@@ -44,7 +44,7 @@ class Descriptors(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Orders:
+class WorkerSpec:
     layout: Layout
     env: dict[str, str]
     script: dict[str, Any]
@@ -58,7 +58,7 @@ Report = Cause | SystemExit | None
 """Why the job failed, how the rank left in good order, or None for a rank that returned."""
 
 
-class _Reporter(Keeper):
+class _Reporter(ExitPolicy):
     """The caller prints the cause, once."""
 
     def __init__(self, descriptor: int) -> None:
@@ -78,13 +78,13 @@ class _Reporter(Keeper):
         os._exit(1)
 
 
-def run_spawned(orders_file: int, work_file: int, *descriptors: int) -> NoReturn:
-    with open(orders_file, "rb") as file:
+def run_spawned(spec_file: int, work_file: int, *descriptors: int) -> NoReturn:
+    with open(spec_file, "rb") as file:
         file.seek(0)
-        orders: Orders = pickle.load(file)
+        spec: WorkerSpec = pickle.load(file)
 
     def load_work() -> Work:
-        _import_script(orders)
+        _import_script(spec)
         try:
             work: Work = fd_transfer.unpack(work_file)
         except (AttributeError, ImportError) as error:
@@ -93,30 +93,32 @@ def run_spawned(orders_file: int, work_file: int, *descriptors: int) -> NoReturn
                 "of a file, outside `if __name__ == \"__main__\":`, or use strategy='ddp' or 'ddp_fork'."
             ) from error
         os.close(work_file)
-        orders.inheritance.restore()
+        spec.inheritance.restore()
         return work
 
-    _run(orders, Descriptors(*descriptors), load_work, [])
+    _run(spec, Descriptors(*descriptors), load_work, [])
 
 
-def run_forked(orders: Orders, descriptors: Descriptors, work: Work, handlers: Any, files: list[Any]) -> NoReturn:
+def run_forked(
+    spec: WorkerSpec, descriptors: Descriptors, work: Work, handlers: dict[int, Any], files: list[Any]
+) -> NoReturn:
     atexit._clear()  # the caller's handlers would remove its temporary files, or finish its logging run
     gc.freeze()
     signal.set_wakeup_fd(-1)
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    orders.inheritance.restore_after_fork()
-    _run(orders, descriptors, lambda: work, files)
+    spec.inheritance.restore_after_fork()
+    _run(spec, descriptors, lambda: work, files)
 
 
-def _run(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work], files: list[Any]) -> NoReturn:
+def _run(spec: WorkerSpec, descriptors: Descriptors, load_work: Callable[[], Work], files: list[Any]) -> NoReturn:
     status = 1
     try:
-        lifeline.hold(descriptors.lifeline)
+        parent_pipe.die_with_parent(descriptors.parent_pipe)
         streams.adopt(descriptors.stdout, descriptors.stderr)
         reporter = _Reporter(descriptors.report)
-        supervision.keep_with(reporter)
-        report = _work(orders, descriptors, load_work)
+        supervision.set_exit_policy(reporter)
+        report = _work(spec, descriptors, load_work)
         watchdog = supervision.current_watchdog()
         if not isinstance(report, Cause):
             report = supervision.await_others() or report
@@ -124,7 +126,7 @@ def _run(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work]
         status = int(isinstance(report, Cause))
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         _tidy_up(files)
-        if watchdog is not None and watchdog.rank != 0 and orders.layout.topology.num_nodes > 1 and not status:
+        if watchdog is not None and watchdog.rank != 0 and spec.layout.topology.num_nodes > 1 and not status:
             # Our caller's next launch must not meet this one's rank zero on the job's port.
             watchdog.wait_until(lambda: watchdog.hub_is_gone, watchdog.limits.timeout)
     except BaseException:
@@ -133,16 +135,16 @@ def _run(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work]
         os._exit(status)
 
 
-def _work(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work]) -> Report:
-    topology = orders.layout.topology
+def _work(spec: WorkerSpec, descriptors: Descriptors, load_work: Callable[[], Work]) -> Report:
+    topology = spec.layout.topology
     try:
         os.environ.clear()
-        os.environ.update(orders.env)
+        os.environ.update(spec.env)
         forget_other_jobs(os.environ)
-        stacks.launch_site = orders.launch_site
-        signal.pthread_sigmask(signal.SIG_SETMASK, orders.held_signals)
+        stacks.launch_site = spec.launch_site
+        signal.pthread_sigmask(signal.SIG_SETMASK, spec.held_signals)
         listener = None if descriptors.listener is None else socket.socket(fileno=descriptors.listener)
-        result = load_work()(Rendezvous(orders.layout, listener))
+        result = load_work()(Rendezvous(spec.layout, listener))
         if topology.local_rank == 0:
             _pack_result(result, descriptors.result)
     except BaseException as error:
@@ -152,7 +154,7 @@ def _work(orders: Orders, descriptors: Descriptors, load_work: Callable[[], Work
     return None
 
 
-def _pack_result(result: Any, descriptor: int) -> None:
+def _pack_result(result: object, descriptor: int) -> None:
     try:
         fd_transfer.pack(result, descriptor)
     except Exception as error:
@@ -176,14 +178,14 @@ def _cause_behind(error: BaseException, rank: int) -> Cause:
     return cause
 
 
-def _import_script(orders: Orders) -> None:
+def _import_script(spec: WorkerSpec) -> None:
     process = multiprocessing.current_process()
-    topology = orders.layout.topology
+    topology = spec.layout.topology
     ranks = {"RANK": str(topology.rank)} if topology.world_size > 1 and "RANK" not in os.environ else {}
     os.environ.update(ranks)  # for rank_zero_only at the top of the script
     process._inheriting = True  # type: ignore[attr-defined]
     try:
-        multiprocessing.spawn.prepare(orders.script)
+        multiprocessing.spawn.prepare(spec.script)
     finally:
         del process._inheriting  # type: ignore[attr-defined]
         for name in ranks:

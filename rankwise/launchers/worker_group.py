@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
@@ -23,20 +24,21 @@ from rankwise.health.hub import say
 from rankwise.health.preemption import Preempted
 from rankwise.health.watchdog import GRACE_SECONDS
 from rankwise.launchers import fd_transfer
-from rankwise.launchers.lifeline import Lifeline
-from rankwise.launchers.streams import Outlet
-from rankwise.launchers.worker import Descriptors, Orders, Report
+from rankwise.launchers.fork_server import ServedProcess
+from rankwise.launchers.parent_pipe import ParentPipe
+from rankwise.launchers.streams import StreamRelay
+from rankwise.launchers.worker import Descriptors, Report, WorkerSpec
 from rankwise.options import stop_signals
 from rankwise.plan import Plan
 
-Start = Callable[[Orders, Descriptors], Any]
-"""Starts one rank, and returns something like a ``multiprocessing.Process``."""
+Process = BaseProcess | ServedProcess
+Start = Callable[[WorkerSpec, Descriptors], Process]
 
 
 @dataclass
 class _Rank:
     number: int
-    process: Any
+    process: Process
     reports: Connection
     has_reported: bool = False
     report: Report = None
@@ -55,15 +57,15 @@ class WorkerGroup(ExitStack):
         self.handlers: dict[int, Any] = {}
         """The caller's own signal handlers, which are ours while the ranks run."""
 
-    def run(self, orders: Orders, start: Start) -> int:
+    def run(self, spec: WorkerSpec, start: Start) -> int:
         """Returns the descriptor of the first rank's packed result."""
         result = self.enter_context(fd_transfer.scratch_file()).fileno()
-        self._outlets = [Outlet(sys.stdout), Outlet(sys.stderr)]
-        for outlet in self._outlets:
-            self.callback(outlet.close)
+        self._relays = [StreamRelay(sys.stdout), StreamRelay(sys.stderr)]
+        for relay in self._relays:
+            self.callback(relay.close)
         self._catch_signals()
         try:
-            self._start(orders, start, result)
+            self._start(spec, start, result)
             self._watch()
         except KeyboardInterrupt:
             self._interrupt()
@@ -92,21 +94,21 @@ class WorkerGroup(ExitStack):
                 signal.signal(number, note)
                 self.callback(signal.signal, number, self.handlers[number])
 
-    def _start(self, orders: Orders, start: Start, result: int) -> None:
+    def _start(self, spec: WorkerSpec, start: Start, result: int) -> None:
         first = reserve(self._plan.layout)
         with first.listener or ExitStack():
             for local_rank in range(first.layout.topology.local_size):
                 layout = replace(first.layout, topology=first.layout.topology.sibling(local_rank))
-                lifeline, (near_end, far_end) = Lifeline(), os.pipe()
-                self.callback(lifeline.cut)
+                parent_pipe, (near_end, far_end) = ParentPipe(), os.pipe()
+                self.callback(parent_pipe.close)
                 reports = self.enter_context(Connection(near_end, writable=False))
                 listener = first.listener.fileno() if first.listener and local_rank == 0 else None
-                stdout, stderr = (outlet.descriptor for outlet in self._outlets)
+                stdout, stderr = (relay.descriptor for relay in self._relays)
                 try:
-                    descriptors = Descriptors(lifeline.far_end, far_end, result, stdout, stderr, listener)
-                    process = start(replace(orders, layout=layout), descriptors)
+                    descriptors = Descriptors(parent_pipe.far_end, far_end, result, stdout, stderr, listener)
+                    process = start(replace(spec, layout=layout), descriptors)
                 finally:
-                    lifeline.release()
+                    parent_pipe.release()
                     os.close(far_end)
                 self._ranks.append(_Rank(layout.topology.rank, process, reports))
                 if first.listener:
@@ -141,11 +143,11 @@ class WorkerGroup(ExitStack):
             self._send(self._signals.pop())
         if running:
             reports = [rank.reports for rank in running if not rank.has_reported and not rank.reports.closed]
-            pipes = [outlet.pipe for outlet in self._outlets if outlet.pipe is not None]
+            pipes = [relay.pipe for relay in self._relays if relay.pipe is not None]
             # A rank's own children can hold its pipes open, so its end may show only by asking.
             wait([*reports, *pipes, *(rank.process.sentinel for rank in running)], 0.1)
-        for outlet in self._outlets:
-            outlet.pump()
+        for relay in self._relays:
+            relay.pump()
         return running
 
     def _hear(self, rank: _Rank, *, has_ended: bool) -> None:
@@ -182,7 +184,7 @@ class WorkerGroup(ExitStack):
     def _send(self, number: int) -> None:
         for rank in self._ranks:
             with suppress(ProcessLookupError, RankFailedError):
-                if rank.process.exitcode is None:
+                if rank.process.pid and rank.process.exitcode is None:
                     os.kill(rank.process.pid, number)
 
     def _kill(self) -> None:

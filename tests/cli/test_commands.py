@@ -64,7 +64,7 @@ def test_help_imports_no_torch():
 def test_list_says_what_is_missing_and_survives_a_broken_plugin(cli, plugins):
     report = cli("list", "--json")
     rows = {row["name"]: row for row in report["strategies"]}
-    assert list(report) == ["strategies", "accelerators", "precisions", "clusters"]
+    assert list(report) == ["strategies", "accelerators", "precisions", "clusters", "launchers"]
     assert list(rows) == STRATEGIES.names()
     assert [rows[name]["available"] for name in ("ddp", "absent", "broken")] == [True, False, False]
     assert rows["absent"]["install"] == ["pip install no-such-engine"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.diagnostics.wording import name_ranks
-from rankwise.health.diagnosis import Limits, Picture, report, verdict
+from rankwise.health.diagnosis import JobState, Limits, report, verdict
 from rankwise.health.probe import PREPARATION, Status
 
 
@@ -14,9 +14,9 @@ def waiting(operation, counts, seconds=100, idle=0):
     return Status(operation=operation, awaited=operation, counts=counts, still=seconds, blocked=seconds, idle=idle)
 
 
-def judge(*statuses, **picture):
+def judge(*statuses, **job):
     limits = Limits(timeout=1800, report_after=60, world_size=len(statuses))
-    return verdict(Picture(statuses=dict(enumerate(statuses)), **picture), limits)
+    return verdict(JobState(statuses=dict(enumerate(statuses)), **job), limits)
 
 
 def test_ranks_that_await_each_other_are_stuck_once_that_has_lasted():
@@ -51,7 +51,7 @@ def test_prepare_data_may_take_days_unless_its_rank_stops_answering():
     assert judge(*statuses, silent={0: 1800}).rank == 0
 
 
-def test_a_rank_that_has_sent_more_messages_is_not_forsaken_by_one_that_has_finished():
+def test_a_rank_that_has_sent_more_messages_is_not_stranded_by_one_that_has_finished():
     finished, busy = Status(finished=True, counts={"group 0": 1}), Status(counts={"group 0": 2}, still=9000)
     assert judge(finished, busy) is None
     assert judge(finished, replace(busy, still=99), waiting("torch.distributed.recv", {"group 0": 3})) is None
@@ -76,7 +76,7 @@ def test_finished_ranks_wait_for_ever_for_one_that_works_but_not_for_one_that_is
 
 def test_a_report_on_thousands_of_ranks_is_short_and_leads_with_the_odd_one():
     statuses = dict.fromkeys(range(4096), Status(blocked=61, operation="barrier", line="a.py:1", stack="same"))
-    lines = report(Picture(statuses=statuses | {77: Status(line="b.py:2", stack="odd")})).splitlines()
+    lines = report(JobState(statuses=statuses | {77: Status(line="b.py:2", stack="odd")})).splitlines()
     assert lines[0] == "rank 0 to rank 76 and rank 78 to rank 4095 waited 61 s for rank 77:"
     assert lines[1] == "  rank 77: missing, busy at b.py:2"
     assert len(lines) == 7

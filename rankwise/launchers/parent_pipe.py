@@ -12,14 +12,14 @@ from contextlib import suppress
 from rankwise.health.wire import private, signal_on_input
 
 
-class Lifeline:
+class ParentPipe:
     """The launcher's end. The child inherits ``far_end``."""
 
     def __init__(self) -> None:
         self.far_end, near_end = os.pipe()
         self._near_end = private(open(near_end, "wb", buffering=0))  # noqa: SIM115 - it lasts as long as the child
 
-    def tie(self, pid: int) -> None:
+    def kill_on_close(self, pid: int) -> None:
         """The kernel does the killing, so it works while the child is stopped or still importing."""
         signal_on_input(self.far_end, pid, signal.SIGKILL)
         self.release()
@@ -27,18 +27,16 @@ class Lifeline:
     def release(self) -> None:
         os.close(self.far_end)
 
-    def tug(self) -> None:
+    def notify(self) -> None:
         with suppress(OSError, ValueError):
             self._near_end.write(b"\0")
 
-    def cut(self) -> None:
+    def close(self) -> None:
         self._near_end.close()
 
 
-def hold(far_end: int) -> None:
-    """In a child: die with the launcher."""
-
-    def die_when_cut() -> None:
+def die_with_parent(far_end: int) -> None:
+    def die_on_close() -> None:
         os.read(far_end, 1)
         os._exit(1)
 
@@ -49,4 +47,4 @@ def hold(far_end: int) -> None:
     if watched.poll(0):
         os._exit(1)
     if sys.platform != "linux":
-        threading.Thread(target=die_when_cut, name="rankwise-lifeline", daemon=True).start()
+        threading.Thread(target=die_on_close, name="rankwise-parent", daemon=True).start()

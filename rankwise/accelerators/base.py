@@ -52,6 +52,10 @@ class Accelerator(ABC):
                 "Drop it, or run on a GPU."
             )
 
+    def hardware_id(self, index: int) -> str | None:
+        """Names the physical device, whichever devices a process is shown. None if unknown. Called in ranks only."""
+        return None
+
     def activate(self, plan: DevicePlan, index: int) -> torch.device:
         """Make the device this rank's own, before anything is allocated."""
         return self.device(index)

@@ -22,15 +22,23 @@ class CUDA(Accelerator):
     def check(self, plan: DevicePlan) -> None:
         """Every precision and option can be planned; bfloat16 support shows only once the device is open."""
 
+    def hardware_id(self, index: int) -> str | None:
+        _order_devices()
+        return str(getattr(torch.cuda.get_device_properties(index), "uuid", "")) or None
+
     def activate(self, plan: DevicePlan, index: int) -> torch.device:
-        if not torch.cuda.is_initialized():
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that indices are nvidia-smi's
+        _order_devices()
         torch.cuda.set_device(index)
         if plan.options.gpu_memory_limit is not None:
             torch.cuda.set_per_process_memory_fraction(float(plan.options.gpu_memory_limit), index)
-        if plan.compute_dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported():
+        if plan.compute_dtype is torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise ConfigurationError(
                 f"precision={plan.precision!r} needs bfloat16, which {torch.cuda.get_device_name(index)} lacks. "
                 "Use precision='16-mixed'."
             )
         return self.device(index)
+
+
+def _order_devices() -> None:
+    if not torch.cuda.is_initialized():
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that indices are nvidia-smi's

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -75,6 +77,8 @@ class Layout:
     """True when the launcher already serves a TCP store at that address."""
     devices_are_bound: bool = False
     """True when each rank sees only its own GPU."""
+    devices_overlap: bool = False
+    """True when ranks are bound in groups, each of which sees the GPUs of one socket."""
     cores: int | None = None
     """The CPU cores that the scheduler gave to this rank alone."""
     job_id: str | None = None
@@ -85,6 +89,23 @@ class Layout:
     """Names the process that restarts this node's ranks, such as torchrun. No other process ever has that name."""
     attempt: int = 0
     """How often that process has restarted them after a failure."""
+
+    def __post_init__(self) -> None:
+        if self.topology.num_nodes > 1 or self.store_is_served:  # otherwise the ranks meet on loopback
+            object.__setattr__(self, "address", _host_in(self.address))
+
+
+def _host_in(text: str) -> str:
+    host = text.strip()  # a file that was saved on Windows leaves a carriage return
+    if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host):
+        return host
+    try:
+        return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        raise ConfigurationError(
+            f"Rank 0's address, {text!r}, is no host name or IP address. Set MASTER_ADDR to one host, as in node1 or "
+            "10.0.0.1, without quotes, a scheme or a list. The port belongs in MASTER_PORT."
+        ) from None
 
 
 class Cluster(ABC):

@@ -108,6 +108,7 @@ def _step(env: Mapping[str, str], request: Request) -> Layout:
         address=env.get("MASTER_ADDR") or (hosts[0] if len(hosts) > 1 else LOOPBACK),
         port=master_port(env) or (_port(env) if external or len(hosts) > 1 else None),
         devices_are_bound=external and _gpus_are_bound(env, topology.local_size),
+        devices_overlap=external and "closest" in _binding(env),
         cores=optional_int(env, "SLURM_CPUS_PER_TASK", minimum=1) if external else None,
         **job_fields(env),
     )
@@ -158,8 +159,12 @@ def _port(env: Mapping[str, str]) -> int:
     return derived_port(job * 1009 + step)
 
 
+def _binding(env: Mapping[str, str]) -> str:
+    return f"{env.get('SLURM_GPU_BIND', '')} {env.get('SLURM_TRES_BIND', '')}"
+
+
 def _gpus_are_bound(env: Mapping[str, str], tasks: int) -> bool:
-    binding = f"{env.get('SLURM_GPU_BIND', '')} {env.get('SLURM_TRES_BIND', '')}"
+    binding = _binding(env)
     if "none" in binding:
         return False
     if env.get("SLURM_GPUS_PER_TASK") or "gpu" in env.get("SLURM_TRES_PER_TASK", "") or binding.strip():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import secrets
 import socket
@@ -15,11 +14,14 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from rankwise.clusters.base import LOOPBACK, Layout
+from rankwise.collectives.interfaces import LOOPBACK_INTERFACE, is_loopback
 from rankwise.errors import ConfigurationError, RankFailedError
 
 # Process-wide because a job outlives the strategy that began it. Each store comes with its uses, by purpose.
 _stores: dict[object, tuple[dist.Store, Counter[str]]] = {}
 _POLL_SECONDS = 0.02
+AFTER_THE_WATCHDOG = 30
+"""Seconds. A transport that timed out first would end the job without saying who was missing."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,9 @@ Seat = Rendezvous  # its released name, with which plugins annotate find_seat
 
 
 def stays_on_loopback(layout: Layout) -> bool:
-    # A host name does not count: Debian resolves a machine's own name to loopback, and other nodes do not.
-    try:
-        return layout.topology.num_nodes == 1 or ipaddress.ip_address(layout.address).is_loopback
-    except ValueError:
-        return layout.address == "localhost"
+    """A loopback address alone does not settle it: the first of several nodes is often told MASTER_ADDR=localhost."""
+    is_tied = os.environ.get("GLOO_SOCKET_IFNAME") == LOOPBACK_INTERFACE
+    return layout.topology.num_nodes == 1 or (is_tied and is_loopback(layout.address))
 
 
 def address_of(layout: Layout) -> str:
@@ -69,6 +69,11 @@ def reserve(layout: Layout) -> Rendezvous:
         raise ConfigurationError(
             f"Rank 0 cannot listen on port {layout.port}: {error.strerror}. Set MASTER_PORT to a free port"
             + (", or unset it to let rankwise pick one." if layout.topology.num_nodes == 1 else " on every node.")
+            + (
+                " Check too that no other process is rank 0."
+                if layout.external or layout.topology.num_nodes > 1
+                else ""
+            )
         ) from error
     return Rendezvous(replace(layout, port=listener.getsockname()[1]), listener)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -12,13 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.collectives.base import Collective, SerialCollective
-from rankwise.collectives.rendezvous import Rendezvous, fresh_store, stays_on_loopback
+from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, Rendezvous, fresh_store
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
-# Seconds. A transport that timed out first would end the job without saying who was missing.
-_AFTER_THE_WATCHDOG = 30
-_world: TorchCollective | None = None
+_world: TorchCollective | None = None  # mirrors torch's own process-wide default group
 
 
 class TorchCollective(Collective):
@@ -36,6 +32,7 @@ class TorchCollective(Collective):
         self.shared: SharedMemory | None = None
         self.timeout: float | None = None
         self.subgroups: dict[tuple[int, ...], TorchCollective] = {}
+        self.owns_default_group = False
         self._default_group = dist.group.WORLD
         self._carries_cpu = self.rank < 0 or "cpu:" in dist.get_backend_config(self.cpu_group)
 
@@ -45,8 +42,12 @@ class TorchCollective(Collective):
 
     def change_timeout(self, seconds: float) -> None:
         """For a later launch, whose groups were made for the first."""
+        self.timeout = seconds
         for group in (self.group, self.cpu_group):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+            if group is not None:
+                group.set_timeout(timedelta(seconds=seconds))
+        for part in self.subgroups.values():
+            part.change_timeout(seconds)
         if self.shared is not None:
             self.shared.segment.timeout = seconds
 
@@ -101,28 +102,25 @@ def join_world(
     rendezvous: Rendezvous, device: torch.device, *, backend: str, timeout: float, shared_memory: bool = True
 ) -> TorchCollective:
     """The collective of all ranks. Creates torch's default group, or adopts one that exists already."""
-    global _world  # noqa: PLW0603 - mirrors torch's own process-wide default group
+    global _world  # noqa: PLW0603
     topology = rendezvous.layout.topology
-    limit = timeout + _AFTER_THE_WATCHDOG
+    limit = timeout + AFTER_THE_WATCHDOG
     wait = timedelta(seconds=limit)
-    if dist.is_initialized():
+    if is_adopted := dist.is_initialized():
         _check_adoptable(rendezvous, device, backend)
     else:
-        if stays_on_loopback(rendezvous.layout):
-            interface = "lo" if sys.platform == "linux" else "lo0"
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         dist.init_process_group(
             backend,
             store=fresh_store(rendezvous, "group", timeout),
             rank=topology.rank,
             world_size=topology.world_size,
             timeout=wait,
-            device_id=device if backend == "nccl" else None,
+            device_id=device if uses_nccl(backend) and device.type == "cuda" else None,
         )
     if _world is None or not _world.is_open:
         # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
         _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
+        _world.owns_default_group = not is_adopted
     elif _world.timeout != limit:
         _world.change_timeout(limit)
     _world.device, _world.timeout = device, limit
@@ -141,15 +139,26 @@ def subgroup(world: Collective, colours: Sequence[int], timeout: float) -> Colle
         return world if len(members) == 1 else SerialCollective(world.device)
     known = world.subgroups if isinstance(world, TorchCollective) else {}  # they outlive a launch, as the world does
     if (key := tuple(colours)) not in known:
-        wait = timedelta(seconds=timeout + _AFTER_THE_WATCHDOG)
+        wait = timedelta(seconds=timeout + AFTER_THE_WATCHDOG)
         group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait)
         cpu_group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait, backend="gloo")
         known[key] = TorchCollective(world.device, group, cpu_group)
     return known[key]
 
 
-def current_world() -> TorchCollective | None:
-    return _world if _world is not None and _world.is_open else None
+def uses_nccl(backend: str) -> bool:
+    """Also as "cpu:gloo,cuda:nccl", and as "nccl2" and "nccl-legacy", the names of torch's two implementations."""
+    return "nccl" in backend
+
+
+def leave_world(*, failed: bool) -> None:
+    """Destroy the default group, unless it is the user's own. With ``failed``, drop what NCCL has yet to finish."""
+    global _world
+    world, _world = _world, None
+    if world is not None and world.is_open and world.owns_default_group:
+        for group in list(dist.distributed_c10d._world.pg_map) if failed else ():
+            group.abort()
+        dist.destroy_process_group()
 
 
 def _check_adoptable(rendezvous: Rendezvous, device: torch.device, backend: str) -> None:

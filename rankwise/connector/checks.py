@@ -6,6 +6,7 @@ from packaging.version import InvalidVersion, Version
 from rankwise import builtin
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Layout
+from rankwise.collectives.torch_group import uses_nccl
 from rankwise.connector.flags import DeviceChoice
 from rankwise.connector.machine import Machine
 from rankwise.errors import ConfigurationError, suggest
@@ -73,10 +74,10 @@ def check_backend(plan: Plan) -> None:
         raise ConfigurationError(
             f"process_group_backend={backend!r} is not in this build of torch. {suggest(str(backend), known)}"
         )
-    if backend == "nccl" and plan.accelerator != "cuda":
+    if backend.startswith("nccl") and plan.accelerator != "cuda":
         raise ConfigurationError(
-            f"process_group_backend='nccl' carries only CUDA tensors, and the accelerator is {plan.accelerator!r}. "
-            "Use 'gloo', or drop the option."
+            f"process_group_backend={backend!r} carries only CUDA tensors, and the accelerator is "
+            f"{plan.accelerator!r}. Use 'gloo', or drop the option."
         )
 
 
@@ -117,7 +118,7 @@ def check_devices_exist(
         raise ConfigurationError(
             f"devices={flag!r} names {len(choice.indices)} devices, but this node has {ranks} ranks. Name one a rank."
         )
-    if len(set(choice.indices)) < ranks and options.process_group_backend != "gloo":
+    if len(set(choice.indices)) < ranks and uses_nccl(options.process_group_backend or "nccl"):
         raise ConfigurationError(
             f"devices={flag!r} names a device twice, which NCCL cannot serve. "
             "Name each once, or pass process_group_backend='gloo' to let ranks share a card."

@@ -193,7 +193,8 @@ def _device_indices(
         checks.check_process_count(flags.devices, choice, accelerator, layout, machine)
         return tuple(range(ranks))
     if layout.devices_are_bound and choice.indices is None and machine.count(accelerator) < ranks:
-        return (0,) * ranks
+        shared = machine.count(accelerator) if layout.devices_overlap else 1
+        return tuple(rank % shared for rank in range(ranks))  # ranks that still collide are moved when they check in
     checks.check_devices_exist(flags.devices, choice, accelerator, ranks, options, machine)
     return choice.indices or tuple(range(ranks))
 

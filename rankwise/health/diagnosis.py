@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankwise.diagnostics.causes import Cause
 from rankwise.diagnostics.wording import different_collectives, grouped, name_ranks
@@ -106,7 +106,7 @@ def timed_out(job: JobState, limits: Limits) -> Cause:
 
 def left_early(job: JobState, waiting: Iterable[int]) -> Cause:
     finished = [rank for rank, status in job.statuses.items() if status.finished]
-    places = {rank: job.statuses[rank].place for rank in waiting if rank in job.statuses}
+    places = {rank: _call_of(job.statuses[rank]) for rank in waiting if rank in job.statuses}
     where = "; ".join(f"{ranks} waited in {place}" for ranks, place in grouped(places))
     return Cause(
         kind="stuck",
@@ -119,23 +119,51 @@ def left_early(job: JobState, waiting: Iterable[int]) -> Cause:
 def verdict(job: JobState, limits: Limits) -> Cause | None:
     """The reason to end the job now, if there is one."""
     statuses, waits = job.statuses, job.waits()
+    if places := _mismatched_calls(statuses, limits):
+        held = {rank: replace(statuses[rank], blocked=statuses[rank].still) for rank in places}
+        details = report(replace(job, statuses={**statuses, **held}))
+        return Cause(kind="stuck", rank=None, summary=different_collectives(places), details=details)
     if not waits:
         return None
     finished = [status for status in statuses.values() if status.finished]
     if finished:
         final = _lowest_counts(finished)
-        stranded = [rank for rank in waits if statuses[rank].blocked and _is_ahead(statuses[rank], final)]
-        if stranded and all(status.finished or status.blocked >= limits.settle for status in statuses.values()):
+        stranded = [rank for rank in waits if _held(statuses[rank], limits) and _is_ahead(statuses[rank], final)]
+        if stranded and all(status.finished or _held(status, limits) >= limits.settle for status in statuses.values()):
             return left_early(job, stranded)
     elif not job.missing(waits) and _is_deadlock(list(statuses.values()), limits):
-        summary = different_collectives({rank: status.place for rank, status in statuses.items()})
+        summary = different_collectives({rank: _call_of(status) for rank, status in statuses.items()})
         return Cause(kind="stuck", rank=None, summary=summary, details=report(job))
     return timed_out(job, limits) if max(job.timed_waits(waits), default=0) >= limits.timeout else None
 
 
+def _held(status: Status, limits: Limits) -> float:
+    """Seconds in a collective, or behind a queued one. The latter may be overlapped work, so it must last longer."""
+    return status.still if status.pending and status.still >= limits.report_after else status.blocked
+
+
+def _call_of(status: Status, key: str | None = None) -> str:
+    if not status.pending or (status.blocked and key is None):
+        return status.place
+    call = status.pending[key or next(iter(status.pending))]
+    return f"{status.place} ({call})" if status.blocked else f"{call}, queued before {status.line}"
+
+
+def _mismatched_calls(statuses: Mapping[int, Status], limits: Limits) -> dict[int, str]:
+    """Where ranks have queued different calls at the same place in one group's order. No slow GPU looks like that."""
+    calls: dict[str, dict[int, str]] = {}
+    for rank, status in statuses.items():
+        for key, call in status.pending.items() if status.still >= limits.settle else ():
+            calls.setdefault(key, {})[rank] = call
+    for key, by_rank in calls.items():
+        if len(set(by_rank.values())) > 1:
+            return {rank: _call_of(statuses[rank], key) for rank in by_rank}
+    return {}
+
+
 def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
     """All ranks wait. A slow transfer looks like that too, but there one rank is merely further on than another."""
-    if min(status.blocked for status in statuses) < limits.settle:
+    if min(_held(status, limits) for status in statuses) < limits.settle:
         return False
     stuck = statuses
     while stuck:  # drop those who await no one in the set: what remains await each other
@@ -144,6 +172,8 @@ def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
         if len(ahead) == len(stuck):
             return True
         stuck = ahead
+    if any(not each.blocked or any(call.startswith("nccl") for call in each.pending.values()) for each in statuses):
+        return False  # the calls in the queue match, so a GPU runs behind
     # Two different calls on one process group get the same number. All that shows is that nothing moves.
     operations = {status.operation for status in statuses}
     if len(operations) == 1 or any(word in name for name in operations for word in _POINT_TO_POINT):

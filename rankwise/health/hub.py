@@ -36,6 +36,7 @@ class Hub:
         self._selector.register(listener, selectors.EVENT_READ)
         self._ranks: dict[Wire, int] = {}
         self._alarms: list[Wire] = []
+        self._strangers: set[Wire] = set()
         self._statuses: dict[int, Status] = {}
         self._last_waits: dict[int, Status] = {}
         self._heard: dict[int, float] = {}
@@ -68,7 +69,7 @@ class Hub:
         for message in messages or ():
             if wire in self._ranks:
                 self._hear(wire, self._ranks[wire], message)
-            elif not self._admit(wire, message):
+            elif wire not in self._strangers and not self._admit(wire, message):
                 messages = None
                 break
         if messages is None:
@@ -85,6 +86,10 @@ class Hub:
             self._selector.unregister(wire)
             signal_on_input(wire.fileno(), os.getpid(), signal.SIGCONT)
             self._alarms.append(wire)
+            return True
+        if hello["rank"] in self._statuses or hello["world_size"] != self.limits.world_size:
+            self._strangers.add(wire)  # it is refused when it checks in, and its end is no rank's
+            wire.send({"bye": True})
             return True
         rank = self._ranks[wire] = hello["rank"]
         self._statuses[rank], self._heard[rank] = Status(line="start-up"), time.monotonic()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from rankwise.diagnostics import activity, stacks
 from rankwise.diagnostics.frames import of_thread
+from rankwise.health.pending import PendingCollectives
 
 GROUP_PREFIX = "group "
 PREPARATION = "the barrier after prepare_data"
@@ -41,6 +42,8 @@ class Status:
     """The collectives issued in each torch process group, and how often each of our operations was entered."""
     awaited: str | None = None
     """The operation in ``counts`` that it cannot leave before the others have entered it."""
+    pending: dict[str, str] = field(default_factory=dict)
+    """While it stands still, the collectives that it has queued and that have not finished."""
 
     @property
     def place(self) -> str:
@@ -58,12 +61,18 @@ class Probe:
         self._position: object = None
         self._still = self._idle = 0.0
         self._clock, self._cpu = time.monotonic(), 0.0
+        self._pending = PendingCollectives()
+        self._final_counts: dict[str, int] | None = None
+
+    def keep_counts(self) -> None:
+        """Call before the groups are destroyed: how far this rank came shows whether others wait for it in vain."""
+        self._final_counts = _collectives_issued()
 
     def look(self, *, longest_step: float, launch: int, working: bool, finished: bool) -> Status:
         """``longest_step`` keeps the time for which the whole job was suspended from counting as waiting."""
         frames = of_thread(self._thread)
         operations, entered = list(self._activity.open), self._activity.entered.copy()
-        counts = _collectives_issued()
+        counts = _collectives_issued() if self._final_counts is None else dict(self._final_counts)
         for each, count in entered.items():
             if each.ranks in (None, self._world_size):
                 counts[each.name] = counts.get(each.name, 0) + count
@@ -90,6 +99,7 @@ class Probe:
             stack="" if advanced else stacks.format_frames(frames),
             counts=counts,
             awaited=operations[-1].name if communicating and whole_job else None,
+            pending=self._pending.read() if self._still else {},
             launch=launch,
             working=working,
             finished=finished,

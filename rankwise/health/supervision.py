@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field, replace
 import torch.distributed as dist
 
 from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, has_store, listen, open_store
+from rankwise.collectives.torch_group import leave_world
 from rankwise.diagnostics import causes
 from rankwise.diagnostics.activity import job_is_lost, operation
 from rankwise.errors import RankFailedError
@@ -28,6 +30,7 @@ from rankwise.health.watchdog import ExitPolicy, Watchdog
 from rankwise.options import Options
 
 _STDERR = 2  # a notebook's sys.stderr is no file
+_ABORT_SECONDS = 2.0
 
 
 @dataclass
@@ -135,14 +138,32 @@ def leave(error: BaseException | None = None) -> None:
         cause = replace(known or causes.raised(uncaught, watchdog.rank, watchdog.launch), fatal=True)
         watchdog.first_cause(cause)
         watchdog.told = True
+    watchdog.probe.keep_counts()
     watchdog.finished = True
     watchdog.send_heartbeat()
     try:
+        _destroy_group(watchdog)
         _process.exit_policy.at_exit(watchdog)
     finally:
         watchdog.close()
         _process.ended, _process.watchdog, _process.hub = (watchdog, _process.hub), None, None
         job_is_lost.clear()
+
+
+def _destroy_group(watchdog: Watchdog) -> None:
+    """From a thread that can be left behind: NCCL waits here for its queue, and for ranks that may be gone."""
+    failed = watchdog.cause is not None and (watchdog.cause.fatal or not watchdog.recovered)
+    destroying = threading.Thread(target=leave_world, kwargs={"failed": failed}, name="rankwise-leave", daemon=True)
+    try:
+        destroying.start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+        leave_world(failed=failed)
+        return
+    deadline = time.monotonic() + (_ABORT_SECONDS if failed else watchdog.limits.timeout)
+    while destroying.is_alive() and time.monotonic() < deadline:
+        destroying.join(0.2)
+        if watchdog.lost:
+            deadline = min(deadline, time.monotonic() + _ABORT_SECONDS)
 
 
 def _begin(watchdog: Watchdog) -> None:
@@ -165,11 +186,11 @@ def _begin(watchdog: Watchdog) -> None:
 def _connect(watchdog: Watchdog, rendezvous: Rendezvous, address: str) -> None:
     layout = rendezvous.layout
     with operation("rendezvous"):
-        if dist.is_initialized() and rendezvous.listener is None and not has_store(layout):
+        if is_users := dist.is_initialized() and rendezvous.listener is None and not has_store(layout):
             store = dist.distributed_c10d._get_default_store()  # the user's own group may hold the port
         else:
             store = open_store(rendezvous, watchdog.limits.timeout)
-        if watchdog.rank == 0:
+        if watchdog.rank == 0 and (is_users or store.add("rankwise/hubs", 1) == 1):  # two may claim to be rank zero
             hub = _process.hub = Hub(listen(layout), watchdog.limits, address)
             store.set("rankwise/watchdog", json.dumps([hub.port, hub.token]))
         port, token = json.loads(fetch(store, "rankwise/watchdog"))

@@ -77,7 +77,7 @@ class Watchdog:
         # A stopped process reads nothing, and may be alone on its host. Input on this line makes it continue.
         signal_on_input(alarm.fileno(), os.getpid(), signal.SIGCONT)
         alarm.send({"token": token, "alarm": True})
-        wire.send({"token": token, "rank": self.rank})
+        wire.send({"token": token, "rank": self.rank, "world_size": self.limits.world_size})
         self._wire, self._alarm, self._heard = wire, alarm, time.monotonic()
         self.send_heartbeat()
 

@@ -9,7 +9,11 @@ import torch
 import torch.distributed as dist
 
 from rankwise.clusters.membership import Membership, forget_other_jobs
+from rankwise.collectives.check_in import Admission, check_in
+from rankwise.collectives.compat import BORROWED
+from rankwise.collectives.interfaces import using_interface_of
 from rankwise.collectives.rendezvous import Rendezvous, close_store
+from rankwise.collectives.torch_group import uses_nccl
 from rankwise.health import supervision
 from rankwise.plan import Plan
 from rankwise.rank_zero import set_thread_rank
@@ -29,23 +33,38 @@ def placed(plan: Plan, rendezvous: Rendezvous) -> Plan:
 @contextmanager
 def as_rank(plan: Plan, rendezvous: Rendezvous) -> Iterator[torch.device]:
     """Tell this process which rank it is, pin its device, and keep a watchdog beside it."""
-    plan, topology = placed(plan, rendezvous), rendezvous.layout.topology
+    topology = rendezvous.layout.topology
     with _for_one_launch(rendezvous) if plan.remote else nullcontext():
         if rendezvous.is_thread:
             set_thread_rank(topology.rank)
         elif topology.world_size > 1:
             os.environ.update(Membership(plan.cluster, plan.layout if plan.remote else rendezvous.layout).variables())
-        device = plan.parts.accelerator.activate(plan, plan.devices[topology.local_rank])
         if plan.threads is not None:
             torch.set_num_threads(plan.threads)
-        had_group = dist.is_initialized()
+        BORROWED.require()
+        had_group, index = dist.is_initialized(), plan.devices[topology.local_rank]
         try:
             with supervision.supervised(rendezvous, plan.options):
-                yield device
+                wanted = _exclusive_devices(plan, index)
+                admission = Admission() if rendezvous.is_thread else check_in(rendezvous, wanted, plan.options.timeout)
+                if len(wanted) > 1 and admission.device is not None:
+                    index = admission.device
+                with using_interface_of(admission.address):
+                    yield plan.parts.accelerator.activate(plan, index)
         finally:
             # A job of several ranks lasts until the processes end. A group of one would only block the next plan.
             if topology.world_size == 1 and dist.is_initialized() and not had_group:
                 dist.destroy_process_group()
+
+
+def _exclusive_devices(plan: Plan, index: int) -> list[tuple[int, str]]:
+    """The devices of which this rank needs one to itself: the plan's or, where a scheduler has bound several, any."""
+    accelerator = plan.parts.accelerator
+    if plan.world_size == 1 or not uses_nccl(plan.options.process_group_backend or accelerator.backend):
+        return []
+    is_guess = plan.layout.devices_are_bound and len(set(plan.devices)) < len(plan.devices)
+    indices = dict.fromkeys([index, *range(accelerator.count() if is_guess else 0)])
+    return [(each, hardware) for each in indices if (hardware := accelerator.hardware_id(each))]
 
 
 @contextmanager

@@ -71,13 +71,14 @@ def two_nodes():
 
 def test_two_nodes_by_hand_each_start_their_ranks(cluster, two_nodes):
     def start(node_rank):
-        env = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", "NODE_RANK": str(node_rank)}
+        env = {"MASTER_ADDR": ("localhost", "192.0.2.1")[node_rank], "MASTER_PORT": "29500", "NODE_RANK": str(node_rank)}
         command = cluster.training(num_nodes=2, devices=2, launcher="fork", max_steps=2)
-        return run(*two_nodes[node_rank], *command, env=env | {"GLOO_SOCKET_IFNAME": "cable"}).stdout
+        return run(*two_nodes[node_rank], "env", "-u", "GLOO_SOCKET_IFNAME", *command, env=env).stdout
 
     with ThreadPoolExecutor() as pool:
-        first, _ = pool.map(start, range(2))
+        first, second = pool.map(start, range(2))
     assert "4 ranks on 2 nodes" in first
+    assert "cannot reach the watchdog" not in second
     elsewhere(fit, devices=4, launcher="spawn", max_steps=2)
     assert noted("rows") == noted("rows", "unbroken")
     torch.testing.assert_close(weights(), weights("unbroken"), rtol=0, atol=1e-5)

@@ -71,7 +71,11 @@ def two_nodes():
 
 def test_two_nodes_by_hand_each_start_their_ranks(cluster, two_nodes):
     def start(node_rank):
-        env = {"MASTER_ADDR": ("localhost", "192.0.2.1")[node_rank], "MASTER_PORT": "29500", "NODE_RANK": str(node_rank)}
+        env = {
+            "MASTER_ADDR": ("localhost", "192.0.2.1")[node_rank],
+            "MASTER_PORT": "29500",
+            "NODE_RANK": str(node_rank),
+        }
         command = cluster.training(num_nodes=2, devices=2, launcher="fork", max_steps=2)
         return run(*two_nodes[node_rank], "env", "-u", "GLOO_SOCKET_IFNAME", *command, env=env).stdout
 

@@ -240,3 +240,17 @@ def test_gpus_bound_to_tasks_or_visible_to_all(evidence):
 def test_four_tasks_do_not_share_one_gpu(evidence):
     with pytest.raises(ConfigurationError, match="4 ranks on this node, but this process sees 1 cuda"):
         plan_for(recorded("sbatch_ntasks4_srun.proc2", **evidence), gpus=1)
+
+
+def test_tasks_that_see_the_gpus_of_their_socket_spread_over_them():
+    step = {
+        "JOB_ID": 1,
+        "STEP_ID": 0,
+        "STEP_NODELIST": "a",
+        "STEP_NUM_NODES": 1,
+        "NODEID": 0,
+        "PROCID": 0,
+        "LOCALID": 0,
+    }
+    step |= {"STEP_TASKS_PER_NODE": 4, "STEP_NUM_TASKS": 4, "GPU_BIND": "verbose,closest"}
+    assert plan_for({f"SLURM_{name}": value for name, value in step.items()}, gpus=2).devices == (0, 1, 0, 1)

@@ -53,7 +53,7 @@ def check_in(rendezvous: Rendezvous, devices: Sequence[tuple[int, str]], timeout
     """Collective. Raises ``ConfigurationError`` on every rank if they contradict each other."""
     layout, topology = rendezvous.layout, rendezvous.layout.topology
     if topology.world_size == 1:
-        return Admission(LOOPBACK)
+        return Admission(None if dist.is_initialized() else LOOPBACK)
     if dist.is_initialized() or layout.port is None:  # the ranks have met already, or will in an engine's own way
         return _admissions.get(os.getpid()) or _unchecked(layout)
     own = Arrival(
@@ -92,8 +92,9 @@ def _source(layout: Layout) -> str | None:
 
 
 def _unchecked(layout: Layout) -> Admission:
-    source = _source(layout)
-    return Admission(source if stays_on_loopback(layout) or not is_loopback(source or LOOPBACK) else None)
+    """The user's own group may span more hosts than the layout knows of, so it is never tied to loopback."""
+    source, is_local = _source(layout), stays_on_loopback(layout) and not dist.is_initialized()
+    return Admission(source if is_local or not is_loopback(source or LOOPBACK) else None)
 
 
 def _arrivals(store: dist.Store) -> list[Arrival]:

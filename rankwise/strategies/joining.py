@@ -46,7 +46,8 @@ def as_rank(plan: Plan, rendezvous: Rendezvous) -> Iterator[torch.device]:
         try:
             with supervision.supervised(rendezvous, plan.options):
                 wanted = _exclusive_devices(plan, index)
-                admission = Admission() if rendezvous.is_thread else check_in(rendezvous, wanted, plan.options.timeout)
+                is_exempt = rendezvous.is_thread or plan.distributed_type == "single_device"
+                admission = Admission() if is_exempt else check_in(rendezvous, wanted, plan.options.timeout)
                 if len(wanted) > 1 and admission.device is not None:
                     index = admission.device
                 with using_interface_of(admission.address):

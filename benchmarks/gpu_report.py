@@ -84,7 +84,9 @@ def tests(selection: str, deadline: float) -> Section:
     if not find_spec("pytest"):
         return Section("Tests", "Install it, or put it on PYTHONPATH.", f"None ran: {sys.executable} has no pytest.")
     options = ["-m", "gpu and not stand_in", "-k", selection, "-v", "-rfEs", "--tb=short", "--disable-warnings"]
-    output, problem = run_python(["-m", "pytest", "tests/gpu", "-p", "no:cacheprovider", *options], deadline)
+    options += ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    options += ["--ignore", "tests/gpu/test_demo.py"]  # it downloads a model
+    output, problem = run_python(["-m", "pytest", "tests/gpu", *options], deadline)
     return Section("Tests", verbatim(output), problem)
 
 

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -68,6 +69,10 @@ def joined(device: torch.device, logging_level: int = logging.WARNING) -> Iterat
     # Otherwise the first distributed call compiles this for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    if device.type == "cuda":
+        # Over gloo it would copy GPU arguments to the CPU and back, the input last, which undoes stage 3's in-place
+        # reduction. gloo takes GPU tensors in every collective that ZeRO uses.
+        import_module("deepspeed.comm.torch")._needs_cpu_staging = lambda *_: False  # type: ignore[attr-defined]
     # Its own copy of the group would have the default timeout, and would outlive a job of one rank.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     # DeepSpeed takes LOCAL_RANK for the device's index, which is wrong with devices=[2, 3] or one GPU a task.

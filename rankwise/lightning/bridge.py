@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -86,11 +86,16 @@ class Bridge(RankBridge):
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with self.namespace.empty_init(bool(empty_init)), self.core.precision.building():
+        # Ranks that start later get a copy of the model, so their caller must leave its devices unopened.
+        is_rank = self.core.joined or self.core.make_launcher().caller_is_rank
+        device = self.core.device_as_default(building=False) if is_rank else nullcontext()
+        with self.namespace.empty_init(bool(empty_init)), device, self.core.precision.building():
             yield
 
-    def model_sharded_context(self) -> AbstractContextManager[Any]:
-        return self.core.building()
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self.core.device_as_default(building=True), self.core.building():
+            yield
 
     def setup(self, trainer: Trainer) -> None:
         module = self._lightning_module
@@ -105,14 +110,19 @@ class Bridge(RankBridge):
                 )
             config = self.namespace.module("utilities.types").LRSchedulerConfig
             self.lr_scheduler_configs += [config(scheduler, interval="step") for scheduler in self.core.schedulers]
-        stock.note_placement(self.namespace, module, self.root_device)
+        stock.report_device(self.namespace, module, self.root_device)
         self.checkpoints.after_setup()
 
     def _configure_optimizers(self) -> list[Optimizer]:
         module, optional = self._lightning_module, self.core.provides_optimizer
+        stock.report_device(self.namespace, module, self.root_device)
         optimizers, self.lr_scheduler_configs = stock.configure_optimizers(self.namespace, module, optional=optional)
-        stock.move_state(self.namespace, optimizers, self.root_device)
+        self._place_state(optimizers)
         return optimizers
+
+    def _place_state(self, optimizers: list[Optimizer]) -> None:
+        if not self.core.needs.partitions_state:  # such an engine places it, and whole it may not fit the device
+            stock.move_state(self.namespace, optimizers, self.root_device)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """The Tuner calls this to start again with fresh optimizers."""
@@ -122,7 +132,7 @@ class Bridge(RankBridge):
         self.optimizers, self.lr_scheduler_configs = [], []
 
     def model_to_device(self) -> None:
-        if not self.core.attached:
+        if not (self.core.attached and self.core.needs.partitions_state):
             self._lightning_module.to(self.root_device)
 
     def on_exception(self, exception: BaseException) -> None:
@@ -131,9 +141,11 @@ class Bridge(RankBridge):
     def teardown(self) -> None:
         self.checkpoints.before_release(failed=self._failed)
         self.core.detach(failed=self._failed)
-        if self._lightning_module is not None and not self._failed:
-            stock.move_state(self.namespace, self.optimizers, torch.device("cpu"))
-            self._lightning_module.cpu()
+        # After a failure among several ranks, a copy would wait behind a collective that never ends.
+        if self._lightning_module is not None and (not self._failed or self.world_size == 1):
+            with suppress(Exception) if self._failed else nullcontext():  # never in place of the first cause
+                stock.move_state(self.namespace, self.optimizers, torch.device("cpu"))
+                self._lightning_module.cpu()
         self.accelerator.teardown()
 
     # Steps.
@@ -217,6 +229,7 @@ class Bridge(RankBridge):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.checkpoints.load_optimizers(self._lightning_module, self.optimizers, checkpoint)
+        self._place_state(self.optimizers)  # torch moves only what is filed under a parameter
 
     def _no_hook(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls these on every strategy. What we need at those points, ``internals`` installs."""

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rankwise.collectives import Collective
+from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.plan import Plan
@@ -143,6 +143,8 @@ class RankBridge:
     def collective_for(self, group: Any) -> Collective:
         if group is None or group is dist.group.WORLD or group == "world":
             return self.core.collective
+        if group == dist.GroupMember.NON_GROUP_MEMBER:  # what new_group() returns on the ranks that it leaves out
+            return SerialCollective(self.root_device)
         return TorchCollective(self.root_device, group)
 
 

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from rankwise.containers import tensors_in
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
@@ -63,7 +65,10 @@ def configure_optimizers(
 
 
 def move_state(namespace: Namespace, optimizers: list[Optimizer], device: torch.device) -> None:
-    namespace.fabric("utilities.optimizer")._optimizers_to_device(optimizers, device)
+    """State that is still in shards stays where the engine has put it."""
+    for optimizer in optimizers:
+        if not any(isinstance(tensor, DTensor) for tensor in tensors_in(list(optimizer.state.values()))):
+            namespace.fabric("utilities.optimizer")._optimizer_to_device(optimizer, device)
 
 
 def wrap_optimizer(namespace: Namespace, optimizer: Optimizer, strategy: object) -> Any:
@@ -80,12 +85,9 @@ def transfer_batch(module: LightningModule, batch: Any, device: torch.device, da
     return module._apply_batch_transfer_handler(batch, device=device, dataloader_idx=dataloader_idx)
 
 
-def note_placement(namespace: Namespace, root: LightningModule, device: torch.device) -> None:
-    """Make ``module.device`` true, and move torchmetrics states, where an engine placed the parameters itself."""
+def report_device(namespace: Namespace, root: LightningModule, device: torch.device) -> None:
+    """Make ``module.device`` the rank's, where an engine places the parameters itself or keeps them off the device."""
     mixin = namespace.fabric("utilities.device_dtype_mixin")._DeviceDtypeModuleMixin
-    metric = namespace.module("core.module").Metric
     for module in root.modules():
         if isinstance(module, mixin):
             module._device = device
-        elif isinstance(module, metric) and module.device != device and not any(True for _ in module.parameters()):
-            module.to(device)

@@ -43,9 +43,11 @@ class Connector:
         translate_cluster(namespace, choices)
         core = connect(**choices.values | {"precision": translate_precision(namespace, precision)})
         check_precision(precision, core)
-        namespace.set_torch_flags(deterministic=flags["deterministic"], benchmark=flags["benchmark"])
+        torch_flags = {name: flags[name] for name in ("deterministic", "benchmark")}
+        namespace.set_torch_flags(**torch_flags)
 
         self.strategy = bridge_for(core, namespace)
+        self.strategy.launcher.torch_flags = torch_flags
         self.strategy.adopt_plugins(accelerator=accelerator, environment=environment)
         if checkpoint_io is not None:
             self.strategy.checkpoint_io = checkpoint_io

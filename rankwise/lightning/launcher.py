@@ -1,7 +1,8 @@
 """RunningTotal one of the Trainer's calls on every rank."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,8 @@ class TrainerLauncher:
     core: Strategy
     namespace: Namespace
     checkpoints: Checkpoints
+    torch_flags: dict[str, Any] = field(default_factory=dict)
+    """The Trainer's ``deterministic`` and ``benchmark``, which Lightning sets only in the process that builds it."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         core, call = self.core, partial(function, *args, **kwargs)
@@ -32,7 +35,11 @@ class TrainerLauncher:
         adapting.check(trainer, self.namespace, core)
         if core.make_launcher().caller_is_rank:
             return core.launch(self._run, trainer, call)
-        outcome.number_log_folders(trainer, self.namespace)
+        if core.plan.remote:
+            seed = {name: os.environ[name] for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS") if name in os.environ}
+            call = partial(self._with_callers_settings, seed, call)
+        else:  # this disk is the ranks' too
+            outcome.number_log_folders(trainer, self.namespace)
         report = core.launch(self._run_and_report, trainer, call)
         assert report is not None  # a launch returns the result of the node's first rank, which reports
         report.apply_to(trainer, self.namespace)
@@ -58,6 +65,13 @@ class TrainerLauncher:
                 trainer.strategy.teardown()  # the Tuner ends a run by raising, which is no failure
                 raise
 
+    def _with_callers_settings(self, seed: dict[str, str], call: Callable[[], Any]) -> Any:
+        """A rank on another machine inherits nothing from the caller's process."""
+        os.environ.update(seed)
+        self.namespace.fabric("utilities.seed").reset_seed()
+        self.namespace.set_torch_flags(**self.torch_flags)
+        return call()
+
     def _run_and_report(self, core: Strategy, trainer: Trainer, call: Callable[[], Any]) -> outcome.Outcome | None:
         shapes = outcome.shapes_of(trainer.lightning_module)
         try:
@@ -66,5 +80,7 @@ class TrainerLauncher:
             outcome.interrupt(trainer, self.namespace, error)
             raise
         report = outcome.Outcome.collect(trainer, self.namespace, result, shapes)
+        if report is not None and core.plan.remote:
+            report = report.on_cpu()
         loss_scale = None if core.scaler is None else core.scaler.state_dict()
         return report and replace(report, loss_scale=loss_scale, data_position=core.feed.after_fit)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from tests.lightning.projects import QUIET
+from tests.lightning.test_remote_ranks import check_remote_fit
 
 pytestmark = pytest.mark.gpu
 WIDTH = 64
@@ -182,3 +183,7 @@ def test_a_users_group_reduces_and_gathers_and_the_caller_builds_off_the_device(
     expected = {"both": 0.5, "both_step": 0.5, "both_epoch": 0.5, "first": 5.0, "outside": 1.0}
     expected |= {"summed": 3.0, "summed_from_cpu": 3.0, "gathered": 6.0}
     assert {name: value.item() for name, value in trainer.callback_metrics.items()} == expected
+
+
+def test_a_rank_on_another_machine_sends_back_nothing_on_its_device():
+    check_remote_fit("cuda")

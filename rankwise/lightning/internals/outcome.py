@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from rankwise.containers import map_tensors
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_types import Trainer
@@ -31,6 +32,7 @@ class Outcome:
     datamodule: dict[str, Any] | None
     metrics: dict[str, dict[str, Any]]
     tuned: dict[str, Any]
+    log_versions: list[int | str]
     loss_scale: dict[str, Any] | None = None
     data_position: dict[str, Any] | None = None
 
@@ -50,6 +52,7 @@ class Outcome:
         return cls(
             result=result,
             tuned=tuner.results_of(trainer, namespace),
+            log_versions=[logger.version for logger in _numbered_loggers(trainer, namespace)],
             state=trainer.state,
             should_stop=trainer.should_stop,
             ckpt_path=trainer.ckpt_path,
@@ -64,6 +67,13 @@ class Outcome:
                 for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")
             },
         )
+
+    def on_cpu(self) -> Outcome:
+        """For a caller that may have no such device, and a launcher that pickles tensors where they are."""
+        layers = (self.members or {}).get("_modules", {}).values()
+        for attributes in (vars(each) for layer in layers if layer is not None for each in layer.modules()):
+            attributes.update({name: value.cpu() for name, value in attributes.items() if isinstance(value, Tensor)})
+        return cast(Outcome, map_tensors(lambda tensor: tensor.cpu(), self))
 
     def apply_to(self, trainer: Trainer, namespace: Namespace) -> None:
         """Update the caller's trainer and module."""
@@ -85,6 +95,8 @@ class Outcome:
             trainer.datamodule.load_state_dict(self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
+        for logger, version in zip(_numbered_loggers(trainer, namespace), self.log_versions, strict=False):
+            logger._version = version
         tuner.apply_results(trainer, namespace, self.tuned)
 
     def _apply_to_callbacks(self, trainer: Trainer, namespace: Namespace) -> None:
@@ -114,11 +126,14 @@ def shapes_of(module: nn.Module) -> Shapes:
 
 
 def number_log_folders(trainer: Trainer, namespace: Namespace) -> None:
-    """Number the run's folder now. Asked afterwards, the caller's logger would name the next, empty one."""
-    loggers = namespace.module("loggers")
-    for logger in trainer.loggers:
-        if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger):
-            _ = logger.version
+    """Number the run's folder now. Asked after a failure, the caller's logger would name the next, empty one."""
+    for logger in _numbered_loggers(trainer, namespace):
+        _ = logger.version
+
+
+def _numbered_loggers(trainer: Trainer, namespace: Namespace) -> list[Any]:
+    stock = namespace.module("loggers")
+    return [logger for logger in trainer.loggers if isinstance(logger, stock.TensorBoardLogger | stock.CSVLogger)]
 
 
 def interrupt(trainer: Trainer, namespace: Namespace, error: BaseException) -> None:

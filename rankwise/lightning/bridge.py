@@ -144,8 +144,7 @@ class Bridge(RankBridge):
         # After a failure among several ranks, a copy would wait behind a collective that never ends.
         if self._lightning_module is not None and (not self._failed or self.world_size == 1):
             with suppress(Exception) if self._failed else nullcontext():  # never in place of the first cause
-                stock.move_state(self.namespace, self.optimizers, torch.device("cpu"))
-                self._lightning_module.cpu()
+                stock.move_to_cpu(self.namespace, self._lightning_module, self.optimizers)
         self.accelerator.teardown()
 
     # Steps.

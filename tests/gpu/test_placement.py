@@ -135,7 +135,7 @@ def bytes_left(kind, fails, **flags):
     before = torch.cuda.memory_allocated()
     trainer, task = kind(max_epochs=1, **ON_ONE | flags), Task(fails=fails)
     with pytest.raises(ZeroDivisionError) if fails else nullcontext():
-        trainer.fit(task, rows(), rows())
+        trainer.fit(task, rows())  # a validation at the end would drop the gradients
     gc.collect()
     return torch.cuda.memory_allocated() - before
 

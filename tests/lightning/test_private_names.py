@@ -23,6 +23,7 @@ NOT_LIGHTNINGS = {
     *(
         "_HYBRID_SHARD_ZERO2",
         "_buffers",
+        "_is_view",
         "_modules",
         "_non_persistent_buffers_set",
         "_orig_mod",

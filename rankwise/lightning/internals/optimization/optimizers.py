@@ -71,6 +71,13 @@ def move_state(namespace: Namespace, optimizers: list[Optimizer], device: torch.
             namespace.fabric("utilities.optimizer")._optimizer_to_device(optimizer, device)
 
 
+def move_to_cpu(namespace: Namespace, module: LightningModule, optimizers: list[Optimizer]) -> None:
+    move_state(namespace, optimizers, torch.device("cpu"))
+    for parameter in module.cpu().parameters():
+        if parameter.grad is not None and parameter.grad._is_view():
+            parameter.grad = parameter.grad.data  # even when moved, a view keeps its base, such as DDP's bucket
+
+
 def wrap_optimizer(namespace: Namespace, optimizer: Optimizer, strategy: object) -> Any:
     return namespace.module("core.optimizer").LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
 

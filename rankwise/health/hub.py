@@ -87,7 +87,7 @@ class Hub:
             signal_on_input(wire.fileno(), os.getpid(), signal.SIGCONT)
             self._alarms.append(wire)
             return True
-        if hello["rank"] in self._statuses or hello["world_size"] != self.limits.world_size:
+        if hello["rank"] in self._statuses or hello.get("world_size") not in (None, self.limits.world_size):
             self._strangers.add(wire)  # it is refused when it checks in, and its end is no rank's
             wire.send({"bye": True})
             return True

@@ -42,6 +42,10 @@ class Options:
     """ "single" for one ordinary file, or "sharded" for a directory that all ranks write."""
     requeue_signal: signal.Signals | None = signal.SIGUSR1
     """The signal that makes a job save and requeue itself. None turns requeueing off."""
+    max_restarts: int = 0
+    """How often a remote launcher restarts the job from its newest checkpoint when it loses a worker."""
+    min_nodes: int | None = None
+    """The fewest nodes with which ``launcher="ray"`` starts or goes on. By default, ``num_nodes``."""
     shared_memory: bool = True
     """Reduce CPU tensors through shared memory when all ranks are on one host."""
     fused_optimizer: bool = True
@@ -66,6 +70,10 @@ class Options:
                 values[name] = _seconds(variable, env.get(variable) or defaults[name])
         if values.get("requeue_signal") is not None:
             values["requeue_signal"] = _catchable_signal(values["requeue_signal"])
+        for name, least in (("max_restarts", 0), ("min_nodes", 1)):
+            count = values.get(name, defaults[name])
+            if count is not defaults[name] and (type(count) is not int or count < least):
+                raise ConfigurationError(f"{name}={count!r} is not a count. Pass a whole number from {least} up.")
         limit = values.get("gpu_memory_limit")
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit <= 1):
             raise ConfigurationError(

@@ -79,6 +79,8 @@ class Layout:
     """True when each rank sees only its own GPU."""
     devices_overlap: bool = False
     """True when ranks are bound in groups, each of which sees the GPUs of one socket."""
+    device: int | None = None
+    """The index of the GPU that the scheduler gave to this rank, where that need not be its local rank."""
     cores: int | None = None
     """The CPU cores that the scheduler gave to this rank alone."""
     job_id: str | None = None
@@ -120,6 +122,10 @@ class Cluster(ABC):
     @abstractmethod
     def detect(self, env: Mapping[str, str]) -> str | None:
         """The evidence that this cluster started the process, as in "RANK is set", or None."""
+
+    def keeps_to_cpu(self, env: Mapping[str, str]) -> bool:
+        """True where the scheduler gave this process no device, although it may see other jobs'."""
+        return False
 
     @abstractmethod
     def layout(self, env: Mapping[str, str], request: Request) -> Layout:

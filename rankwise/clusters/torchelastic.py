@@ -1,6 +1,7 @@
 """torchrun, and launchers that set the same variables."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PurePath
 
 from rankwise.clusters.base import Cluster, Layout, Request, Topology
@@ -45,6 +46,9 @@ class TorchElastic(Cluster):
             node_rank=rank // local_size if node_rank is None else node_rank,
             num_nodes=num_nodes,
         )
+        attempt = optional_int(env, "TORCHELASTIC_RESTART_COUNT") or 0
+        if attempt and num_nodes < (request.num_nodes or 0):  # --nnodes=MIN:MAX goes on with the nodes that are left
+            request = replace(request, num_nodes=None)
         require_flags_match(request, topology, launcher="torchrun", per_node="--nproc-per-node", nodes="--nnodes")
         address, port = env.get("MASTER_ADDR"), master_port(env)
         if not address or port is None:
@@ -57,7 +61,7 @@ class TorchElastic(Cluster):
             address=address,
             port=port,
             store_is_served=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            attempt=optional_int(env, "TORCHELASTIC_RESTART_COUNT") or 0,
+            attempt=attempt,
             agent=_agent(env),
             **job_fields(env),
         )

@@ -26,18 +26,22 @@ class Remote(Cluster):
 
 def remote_machine(name: str, launcher: Launcher, flags: Flags, caller: Machine) -> Machine:
     """A node of the job, as far as it can be known before the launch."""
-    choice, found = parse_devices(flags.devices), launcher.devices_per_node()
+    choice = parse_devices(flags.devices)
     if choice.indices is not None or not is_auto(flags.cluster):
         flag = f"cluster={flags.cluster!r}" if choice.indices is None else f"devices={flags.devices!r}"
         raise ConfigurationError(
             f"{flag} places the ranks, which launcher={name!r} does itself. Drop it, and give devices= as a count."
         )
-    if found is None:
-        if is_auto(flags.accelerator):
-            raise ConfigurationError(
-                f"launcher={name!r} starts the ranks on other machines, and cannot tell which devices those have. "
-                "Pass accelerator=, as in 'cuda' or 'cpu'."
-            )
-        names = ACCELERATORS.names() if isinstance(flags.accelerator, str) else [flags.accelerator.name]
-        found = dict.fromkeys(names, choice.count or 1)
-    return replace(caller, devices=found, cores=choice.count or 1, threads_are_set=True)
+    # The nodes only settle "auto". Whether they can meet the request is for the launcher to say.
+    found = launcher.devices_per_node() if is_auto(flags.accelerator) or choice.count is None else None
+    if not is_auto(flags.accelerator):
+        kinds = ACCELERATORS.names() if isinstance(flags.accelerator, str) else [flags.accelerator.name]
+    elif found is not None:
+        kinds = [kind for kind, count in found.items() if count]
+    else:
+        raise ConfigurationError(
+            f"launcher={name!r} starts the ranks on other machines, and cannot tell which devices those have. "
+            "Pass accelerator=, as in 'cuda' or 'cpu'."
+        )
+    devices = {kind: choice.count or (found or {}).get(kind) or 1 for kind in kinds}
+    return replace(caller, devices=devices, cores=choice.count or 1, threads_are_set=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from rankwise import builtin
@@ -47,6 +48,8 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     cluster = Remote() if remote else _cluster(flags, env, reasons)
     if remote:
         machine = remote_machine(launcher, starter, flags, machine)
+    elif is_auto(flags.accelerator) and cluster.keeps_to_cpu(env):
+        machine = replace(machine, devices={"cpu": 1})
     if named is not None:
         checks.check_packages(named[0], named[1].needs, machine)
     accelerator = _accelerator(flags, named, machine, reasons)
@@ -82,6 +85,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     )
     checks.check_needs(plan, strategy.needs)
     checks.check_backend(plan)
+    starter.check(plan)
     accelerator.check(plan)
     strategy.check(plan)
     return strategy, plan
@@ -192,6 +196,8 @@ def _device_indices(
     if accelerator.virtual:
         checks.check_process_count(flags.devices, choice, accelerator, layout, machine)
         return tuple(range(ranks))
+    if layout.device is not None and choice.indices is None:
+        return tuple(layout.device if rank == layout.topology.local_rank else rank for rank in range(ranks))
     if layout.devices_are_bound and choice.indices is None and machine.count(accelerator) < ranks:
         shared = machine.count(accelerator) if layout.devices_overlap else 1
         return tuple(rank % shared for rank in range(ranks))  # ranks that still collide are moved when they check in
@@ -213,7 +219,8 @@ def _launcher(
             reasons["cluster"] = f"every rank runs already, so there is nothing to {options.launcher}"
         return "external" if layout.external else "subprocess"
     launcher = options.launcher or needs.launchers[0]
-    if launcher not in needs.launchers and (launcher in builtin.LAUNCHERS or "*" not in needs.launchers):
+    is_named_only = launcher in builtin.LAUNCHERS and not launcher_named(launcher).remote
+    if launcher not in needs.launchers and (is_named_only or "*" not in needs.launchers):
         choices = tuple(each for each in needs.launchers if each != "*")
         raise ConfigurationError(
             f"launcher={launcher!r} cannot start strategy={name!r}. Drop it, or choose from {choices}."

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from rankwise.clusters.membership import forget_other_jobs
 from rankwise.collectives.rendezvous import Rendezvous
+from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 from rankwise.registry import LAUNCHERS
 
@@ -28,6 +29,19 @@ class Launcher(ABC):
     def devices_per_node(self) -> Mapping[str, int] | None:
         """What a remote node has, as in ``{"cuda": 8, "cpu": 1}``. None takes the user's word for it."""
         return None
+
+    def check(self, plan: Plan) -> None:
+        """Refuse a plan that this launcher cannot honour."""
+        if plan.options.min_nodes is not None:
+            raise ConfigurationError(
+                f"min_nodes={plan.options.min_nodes} needs launcher='ray', which can go on with fewer nodes. "
+                "Drop it, or start the job with torchrun --nnodes=MIN:MAX."
+            )
+        if plan.options.max_restarts:
+            raise ConfigurationError(
+                f"max_restarts={plan.options.max_restarts} needs launcher='ray' or 'spark', which can replace a lost "
+                "worker. Drop it, or use torchrun --max-restarts, or FailureConfig under Ray Train."
+            )
 
     @abstractmethod
     def launch(self, plan: Plan, work: Callable[[Rendezvous], T]) -> T:

@@ -67,6 +67,11 @@ class Source:
         return type(self.sampler) in _TORCH_SAMPLERS
 
     @property
+    def is_deterministic(self) -> bool:
+        """The sampler says that its order depends on the epoch alone, so every rank can draw it, piece by piece."""
+        return getattr(self.sampler, "is_deterministic", False) is True
+
+    @property
     def starts_late(self) -> bool:
         """Nothing of the sampler runs before the first batch is asked for."""
         return inspect.isgeneratorfunction(type(self.outer).__iter__)

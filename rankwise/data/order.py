@@ -30,7 +30,8 @@ class Order:
     def __init__(self, source: Source, memory: Memory, collective: Collective | None, *, resumable: bool) -> None:
         self._source = source
         self._memory = memory
-        self._collective = collective if collective is not None and collective.size > 1 else None
+        shares = collective is not None and collective.size > 1 and not source.is_deterministic
+        self._collective = collective if shares else None
         self._resumable = resumable
         self._iterator: Iterator[Any] | None = None
         self._started = False
@@ -39,8 +40,9 @@ class Order:
         self._place = 0
         self._origin: list[dict[str, Any]] = []
         self._replayed: list[dict[str, Any]] = []
-        # torch's samplers can always be drawn again, so the start of their order is evidence enough.
-        self._keeps_all = resumable and not source.is_torchs and hasattr(source.sampler, "__len__")
+        # These can always be drawn again, so the start of their order is evidence enough.
+        can_redraw = source.is_torchs or source.is_deterministic
+        self._keeps_all = resumable and not can_redraw and hasattr(source.sampler, "__len__")
         self._kept: Any = []
         self._seen_before: list[str] | None = None
         self.drawn = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import socket
-import sys
 import threading
 from dataclasses import replace
 from importlib import import_module
@@ -13,11 +12,10 @@ from importlib import import_module
 from rankwise.clusters.base import LOOPBACK, Topology
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.variables import master_port
+from rankwise.collectives.interfaces import LOOPBACK_INTERFACE
 from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, fresh_store, reserve, stays_on_loopback
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.horovod import compat, library
-
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def check_running_job(topology: Topology) -> None:
@@ -93,8 +91,7 @@ def _prepare_gloo(rendezvous: Rendezvous, timeout: float) -> None:
     os.environ.update(HOROVOD_CONTROLLER="gloo", HOROVOD_CPU_OPERATIONS="gloo")
     layout, topology = rendezvous.layout, rendezvous.layout.topology
     on_loopback = stays_on_loopback(layout)
-    interface = os.environ.get("GLOO_SOCKET_IFNAME") or (_LOOPBACK_INTERFACE if on_loopback else "")
-    if interface:
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME") or (LOOPBACK_INTERFACE if on_loopback else ""):
         os.environ.setdefault("HOROVOD_GLOO_IFACE", interface.split(",")[0])
     if topology.world_size > 1:
         store = fresh_store(rendezvous, "horovod", timeout)

@@ -145,6 +145,9 @@ class DDP(Strategy):
         self._outside_reducer = []
         if isinstance(self.wrapper, DistributedDataParallel):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
+            for parameter in self.module.parameters():
+                if parameter.grad is not None:  # a view keeps its bucket on the device even after module.cpu()
+                    parameter.grad = parameter.grad.data
 
 
 def _leaves_of(loss: Tensor) -> set[Tensor]:

@@ -14,7 +14,7 @@ SOURCES = Path(__file__).with_name("native")
 
 
 def built():
-    torch = Path(PathFinder.find_spec("torch").origin).parent
+    torch = Path(PathFinder.find_spec("torch").origin).resolve().parent
     if any((torch / "lib" / f"libtorch_{kind}.so").exists() for kind in ("cuda", "hip")):
         sys.exit(f"The stand-in needs a CPU build of torch, and {torch} is a GPU build. See docs/gpus.md.")
     inputs = [*sorted(SOURCES.iterdir()), torch / "version.py"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rankwise.checkpoints.checksums import checksums
 from rankwise.containers import copy_to_cpu, map_tensors
+from rankwise.errors import ConfigurationError
 
 Moments = dict[str, Any]
 """One parameter's entry in ``optimizer.state``, such as ``{"step": ..., "exp_avg": ..., "exp_avg_sq": ...}``."""
@@ -54,6 +57,13 @@ class TrainingState:
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         """Set the parameter, and any master copy, from the whole value that every rank passes."""
         parameter.detach().copy_(value)
+
+    def whole_weights(self, module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+        """Inside, the parameters of ``module``, the model or a part of it, are ordinary tensors whose edits last.
+
+        Copies that have to be gathered go to ``device``. All ranks leave with the same edits.
+        """
+        return nullcontext()
 
     def read_gradient(self, parameter: Tensor) -> Tensor | None:
         """The whole synchronised, unscaled gradient, on every rank, between backward and the step."""
@@ -99,6 +109,74 @@ class TrainingState:
 
 class PartitionedState(TrainingState):
     """Assembles whole state from the per-parameter methods, which an engine that partitions it overrides."""
+
+    whole_copies: Collection[Tensor] = frozenset()
+    """The ordinary parameters that stand in the modules for the engine's, inside ``whole_weights``."""
+
+    def before_whole_weights(self) -> None:
+        """Put the parameters that ``read_weight`` takes back in the modules, if a forward pass left others there."""
+
+    def ordinary_modules(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Around the body of ``whole_weights``: ``module`` can be copied and called, and the engine takes no notice.
+
+        An engine that hooks modules, or changes their classes, takes that back here. It may be entered again inside.
+        """
+        return nullcontext()
+
+    def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
+        """Collective: an ordinary parameter with memory of its own."""
+        return nn.Parameter(self.read_weight(parameter).to(device, copy=True), parameter.requires_grad)
+
+    @contextmanager
+    def whole_weights(self, module: nn.Module, device: torch.device) -> Iterator[None]:
+        outer = self.whole_copies
+        with torch.inference_mode(False), torch.no_grad():  # or what a validation hook reads could never be trained
+            self.before_whole_weights()
+            own = set(self.module.parameters()).difference(outer)
+            copies: dict[Tensor, Tensor] = {
+                each: self.whole_copy(each, device) for each in module.parameters() if each in own
+            }
+        places = [
+            (f"{prefix}.{name}".lstrip("."), layer, name, parameter)
+            for prefix, layer in self.module.named_modules()
+            for name, parameter in layer._parameters.items()
+            if parameter is not None and parameter in copies
+        ]
+        for copy in copies.values():
+            if copy.requires_grad:
+                copy.register_post_accumulate_grad_hook(_refuse_gradient)
+        before = dict(zip(copies, checksums(copies.values()), strict=True))
+        with self.ordinary_modules(module):
+            self.whole_copies = {*outer, *copies.values()}
+            for _, layer, name, parameter in places:
+                layer._parameters[name] = copies[parameter]
+            try:
+                yield
+                left = [(path, parameter, layer._parameters.get(name)) for path, layer, name, parameter in places]
+            finally:
+                self.whole_copies = outer
+                for _, layer, name, parameter in places:
+                    layer._parameters[name] = parameter
+        with torch.inference_mode(False), torch.no_grad():
+            self._keep_edits(left, copies, before)
+
+    def _keep_edits(
+        self, left: Sequence[tuple[str, Tensor, Tensor | None]], copies: dict[Tensor, Tensor], before: dict[Tensor, int]
+    ) -> None:
+        values = dict(copies)
+        for path, parameter, value in left:
+            if value is None or value.shape != self.shape(parameter):
+                raise ConfigurationError(
+                    f"{path} was removed or resized inside whole_weights(), but the engine has partitioned it in its "
+                    f"shape {tuple(self.shape(parameter))}. Change the model's structure before training starts."
+                )
+            if value is not copies[parameter]:  # as load_state_dict(assign=True) leaves it
+                values[parameter] = value
+        for (parameter, value), checksum in zip(values.items(), checksums(values.values()), strict=True):
+            if checksum != before[parameter]:
+                self.write_weight(parameter, value.detach())
+            if value.requires_grad != parameter.requires_grad:
+                parameter.requires_grad_(value.requires_grad)
 
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
         entries = self.entries()
@@ -154,6 +232,13 @@ class PartitionedState(TrainingState):
             for parameter, index in zip(group["params"], saved_group["params"], strict=True):
                 if index in saved["state"]:
                     self.write_moments(optimizer, parameter, saved["state"][index])
+
+
+def _refuse_gradient(copy: Tensor) -> None:
+    raise ConfigurationError(
+        "A loss was computed from the copies that whole_weights() shows, whose gradients no optimizer gets. "
+        "Compute the loss outside that block, or use torch.no_grad() inside it."
+    )
 
 
 def group_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:

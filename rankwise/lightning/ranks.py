@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
@@ -115,6 +116,10 @@ class RankBridge:
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         index, count = self.core.data_replica
         return {"num_replicas": count, "rank": index}
+
+    def whole_weights(self, module: nn.Module | None = None, *, on_cpu: bool = False) -> AbstractContextManager[None]:
+        """Inside, the parameters of the model, or of ``module``, are ordinary whole tensors. Enter it on every rank."""
+        return self.core.whole_weights(module, on_cpu=on_cpu)
 
     def barrier(self, name: str | None = None) -> None:
         self.core.barrier()

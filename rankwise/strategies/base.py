@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -27,6 +27,7 @@ from rankwise.errors import ConfigurationError
 from rankwise.health.preemption import preemptible
 from rankwise.rank_zero import rank_zero_info
 from rankwise.strategies.batch_norm import synchronised_batch_norm
+from rankwise.strategies.edits import edits_shared
 from rankwise.strategies.engine import Engine, MakeOptimizers
 from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.handle import ModelHandle
@@ -132,6 +133,30 @@ class Strategy(Engine):
                 "Use precision='bf16-mixed' or '32-true'."
             )
         return optimizers
+
+    @contextmanager
+    def whole_weights(self, module: nn.Module | None = None, *, on_cpu: bool = False) -> Iterator[None]:
+        """Inside, the parameters of the model, or of ``module``, are ordinary whole tensors. Enter it on every rank.
+
+        Edits last, and reach all ranks. What was read stays valid afterwards. With ``on_cpu``, an engine that
+        partitions the weights gathers them in the host's memory, for a model that does not fit one device.
+        """
+        if not isinstance(module, nn.Module | None):
+            raise ConfigurationError(
+                f"whole_weights() got a {type(module).__name__}. Pass the model, a submodule of it, or nothing."
+            )
+        if not self.attached:
+            yield
+            return
+        module = self.module if module is None else module.module if isinstance(module, ModelHandle) else module
+        shared = edits_shared(self.replica_group, module) if self.replicas_agree else nullcontext()
+        outer = self.shown_whole
+        with self.state.whole_weights(module, torch.device("cpu") if on_cpu else self.device), shared:
+            self.shown_whole = (*outer, module)
+            try:
+                yield
+            finally:
+                self.shown_whole = outer
 
     def barrier(self) -> None:
         self.collective.barrier()

@@ -94,6 +94,8 @@ class Engine:
         """Has ``state_dict`` and ``load_state_dict`` in ``GradScaler``'s layout, or is None."""
         self.syncing = True
         """False inside ``accumulate()``."""
+        self.shown_whole: tuple[nn.Module, ...] = ()
+        """The modules for which ``whole_weights()`` is open."""
         self._on_detach = ExitStack()
 
     def _make_scaler(self) -> object:
@@ -141,6 +143,16 @@ class Engine:
     @property
     def is_rank_zero(self) -> bool:
         return self.topology.rank == 0
+
+    @property
+    def replica_group(self) -> Collective:
+        """The ranks that hold the same weights. Those that read the same rows and split no batch split the model."""
+        return self.context.data_parallel if type(self).take_share is Engine.take_share else self.collective
+
+    @property
+    def replicas_agree(self) -> bool:
+        """False where the ranks' weights are meant to differ."""
+        return True
 
     # What an author may override.
 

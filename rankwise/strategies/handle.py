@@ -31,11 +31,20 @@ class ModelHandle(nn.Module):
     def _live(self) -> bool:
         return self._strategy.attached and self._strategy.module is self.module
 
+    @property
+    def _is_held(self) -> bool:
+        return self._live and self.module not in self._strategy.shown_whole
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.module, *args, **kwargs)
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._strategy.forward(function, *args, **kwargs) if self._live else function(*args, **kwargs)
+        if not self._live:
+            return function(*args, **kwargs)
+        if self.module in self._strategy.shown_whole:  # needs no other rank
+            with self._strategy.precision.computing(self._strategy.device):
+                return function(*args, **kwargs)
+        return self._strategy.forward(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -62,12 +71,12 @@ class ModelHandle(nn.Module):
         return self.module.named_buffers(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if self._live and not args and not kwargs:
+        if self._is_held and not args and not kwargs:
             return self._strategy.state.weights()
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        if self._live and self._strategy.needs.partitions_state:
+        if self._is_held and self._strategy.needs.partitions_state:
             return self._strategy.state.load_weights(state_dict, strict=strict)
         return self.module.load_state_dict(state_dict, strict=strict, assign=assign)
 

@@ -32,6 +32,8 @@ class Options:
     """The fraction of its GPU's memory that each process may allocate."""
     use_distributed_sampler: bool = True
     """Split loaders over the ranks."""
+    global_batch_size: int | None = None
+    """The rows of each optimizer step, on any number of ranks. ``batch_size`` is then the most a rank takes at once."""
     exact_eval: bool = True
     """Count each evaluation sample once. False pads instead."""
     gather_predictions: bool = True
@@ -50,6 +52,8 @@ class Options:
     """Reduce CPU tensors through shared memory when all ranks are on one host."""
     fused_optimizer: bool = True
     """Use torch's fused Adam and AdamW kernels where they are known to be right."""
+    check_replicas: bool = True
+    """Compare the ranks' weights and optimizer settings now and then, and end the job if they differ."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], env: Mapping[str, str]) -> Options:
@@ -70,7 +74,7 @@ class Options:
                 values[name] = _seconds(variable, env.get(variable) or defaults[name])
         if values.get("requeue_signal") is not None:
             values["requeue_signal"] = _catchable_signal(values["requeue_signal"])
-        for name, least in (("max_restarts", 0), ("min_nodes", 1)):
+        for name, least in (("max_restarts", 0), ("min_nodes", 1), ("global_batch_size", 1)):
             count = values.get(name, defaults[name])
             if count is not defaults[name] and (type(count) is not int or count < least):
                 raise ConfigurationError(f"{name}={count!r} is not a count. Pass a whole number from {least} up.")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -223,6 +224,19 @@ class Engine:
         differentiate(self.scale_loss(loss))
         if self.syncing:
             self.reduce_gradients(list(self.module.parameters()))
+
+    @property
+    def backward_communicates(self) -> bool:
+        """True if ranks meet in every backward pass, even while accumulating, so that none can sit one out."""
+        return self.needs.forward_communicates or self.gradients.reduces_every_backward or self.plan.sync_batchnorm
+
+    def backward_leaves(self) -> Iterable[Tensor]:
+        """The tensors in which backward leaves gradients. Override it if forward swaps parameters for others."""
+        return chain(self.module.parameters(), *map(parameters_of, self.optimizers))
+
+    def share_of_count(self, loss: Tensor) -> float:
+        """How much of the ``mean_over`` that came with ``loss`` is this rank's to count."""
+        return float(not self.feed.has_no_rows)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
 from rankwise.precision.scaling import LossScaler
+from rankwise.strategies.parameter_classes import stored_gradient
 
 
 class Pieces(NamedTuple):
@@ -28,8 +29,17 @@ class Gradients:
     All ranks call each method alike, between backward and the step. None makes the host wait for the device.
     """
 
+    reduces_every_backward = False
+    """Backward communicates even while accumulating, so no rank can sit one out."""
+    edits_while_accumulating = True
+    """``edit`` between the backward passes of a step costs neither memory nor communication."""
+
     def __init__(self, group: Collective | None = None) -> None:
         self.group = group
+
+    def exist(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether this rank holds a gradient, or a part of one, for any of these. Never communicates."""
+        return any(stored_gradient(each) is not None for each in parameters)
 
     def pieces(self, parameters: Sequence[Tensor]) -> list[Pieces]:
         """What this rank holds of the gradients of ``parameters``."""
@@ -49,7 +59,8 @@ class Gradients:
             for device, dtype in dict.fromkeys((each.device, each.dtype) for each in tensors):
                 alike = [each for each in tensors if each.dtype is dtype and each.device == device]
                 wide = dtype if factor.dtype is dtype else torch.promote_types(dtype, torch.float32)
-                torch._foreach_mul_(alike, factor.to(device, wide))  # one kernel, if the dtypes agree
+                near = factor.to(dtype=wide).to(device, non_blocking=device.type == "cuda")
+                torch._foreach_mul_(alike, near)  # one kernel, if the dtypes agree
 
         self.edit(parameters, multiply)
 

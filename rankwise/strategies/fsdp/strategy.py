@@ -247,6 +247,10 @@ class FSDP(Strategy):
         if self.syncing:
             self.reduce_gradients(self._replicated)
 
+    def backward_leaves(self) -> Iterable[Tensor]:
+        gathered = (each.unsharded_param for group in self._model.passes.groups for each in group.fsdp_params)
+        return [*gathered, *self._replicated]
+
     def _end_held_backward(self) -> None:
         if self._second_order.is_holding:
             self._second_order.is_holding = False

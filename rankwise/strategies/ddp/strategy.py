@@ -99,6 +99,10 @@ class DDP(Strategy):
         with self.precision.computing(self.device):
             return function(*args, **kwargs)
 
+    @property
+    def backward_communicates(self) -> bool:
+        return super().backward_communicates or getattr(self.wrapper, "static_graph", False)
+
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         wrapper = self.wrapper
         # A static graph counts gradient hooks, and miscounts after a backward that it did not reduce.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 
 import torch
@@ -23,9 +23,12 @@ class ZeroGradients(Gradients):
     DeepSpeed's buffers may be in several places, or on disk.
     """
 
+    edits_while_accumulating = False
+
     def __init__(self, partitions: Partitions, names: dict[Tensor, str], collective: Collective, stage: int) -> None:
         super().__init__(collective)
         self._partitions, self._names, self._collective, self._stage = partitions, names, collective, stage
+        self.reduces_every_backward = stage > 1
         self._engine, self._zero = partitions.engine, partitions.zero
         self._index = {parameter: index for index, parameter in enumerate(partitions.parts)}
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._index]
@@ -160,6 +163,9 @@ class ZeroGradients(Gradients):
             self._edits.append((set(parameters), change))
         if wholes := [whole for each in parameters if (whole := self._whole.get(each)) is not None]:
             change(wholes)
+
+    def exist(self, parameters: Iterable[Tensor]) -> bool:
+        return any(map(self.has, parameters))
 
     def has(self, parameter: Tensor) -> bool:
         return self._whole[parameter] is not None if parameter in self._whole else parameter in self._used

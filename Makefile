@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu test-stand-in \
-	test-torch-releases test-ray bench bench-gpu docs
+	test-torch-releases test-ray test-spark bench bench-gpu docs
 
 install: $(INSTALLED)
 
@@ -35,7 +35,7 @@ lint: install
 test-horovod test-xla:
 	scripts/$@ $(ARGS)
 
-test-slurm test-oldest test-wheel test-ray: install
+test-slurm test-oldest test-wheel test-ray test-spark: install
 	scripts/$@ $(ARGS)
 
 test-gpu: install

@@ -73,7 +73,16 @@ _HOMES = {
     "connect": "connector",
     "rank_zero_first": "collectives.rank_order",
 }
-_SUBPACKAGES = ("accelerators", "checkpoints", "clusters", "lightning", "pytorch_lightning", "strategies", "testing")
+_SUBPACKAGES = (
+    "accelerators",
+    "checkpoints",
+    "clusters",
+    "lightning",
+    "pytorch_lightning",
+    "spark",
+    "strategies",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> Any:

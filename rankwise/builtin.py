@@ -130,6 +130,7 @@ LAUNCHERS: Table = {
     "subprocess": ("rankwise.launchers.script:Script", "The caller is a rank, and the others rerun its script", {}),
     "spawn": ("rankwise.launchers.spawn:Spawn", "New processes, which get a pickled copy of the work", {}),
     "fork": ("rankwise.launchers.spawn:Fork", "Forks of the caller, as a notebook needs", {}),
+    "spark": ("rankwise.spark.launcher:SparkLauncher", "Barrier tasks on the executors of a Spark cluster", {}),
 }
 
 CLUSTERS: Table = {

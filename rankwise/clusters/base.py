@@ -83,6 +83,8 @@ class Layout:
     """The index of the GPU that the scheduler gave to this rank, where that need not be its local rank."""
     cores: int | None = None
     """The CPU cores that the scheduler gave to this rank alone."""
+    identity: str = ""
+    """What all ranks of this run of the job know, and no neighbouring job does. They prove it when they meet."""
     job_id: str | None = None
     """The scheduler's name for the job: the same after a requeue, and never that of another job."""
     requeues: int = 0

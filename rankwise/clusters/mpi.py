@@ -60,11 +60,14 @@ class MPI(Cluster):
             )
         require_flags_match(request, topology, launcher="mpirun", per_node=names.per_node, nodes="a host list of")
         external = not starts_ranks and topology.world_size > 1
+        identity = _identity(env, topology)
         return Layout(
             topology=topology,
             external=external,
             address=env.get("MASTER_ADDR") or _address(env, names, topology),
-            port=master_port(env) or (_port(env, topology) if external or topology.num_nodes > 1 else None),
+            port=master_port(env)
+            or (derived_port(zlib.crc32(identity.encode())) if external or topology.num_nodes > 1 else None),
+            identity=identity,
             **slurm.job_fields(env),
         )
 
@@ -129,11 +132,11 @@ def _address(env: Mapping[str, str], names: _Dialect, topology: Topology) -> str
     )
 
 
-def _port(env: Mapping[str, str], topology: Topology) -> int:
+def _identity(env: Mapping[str, str], topology: Topology) -> str:
     # mpirun's own node is outside the srun step that reaches the others, so only one node can rely on the step.
     names = _JOB_NAMES if topology.num_nodes == 1 else _JOB_NAMES[:-1]
     job = [env.get(name, "") for name in names] + [str(_local_launcher(env) if topology.num_nodes == 1 else 0)]
-    return derived_port(zlib.crc32(" ".join(job).encode()))
+    return " ".join(job)
 
 
 def _local_launcher(env: Mapping[str, str]) -> int:

@@ -107,6 +107,7 @@ def _step(env: Mapping[str, str], request: Request) -> Layout:
         external=external,
         address=env.get("MASTER_ADDR") or (hosts[0] if len(hosts) > 1 else LOOPBACK),
         port=master_port(env) or (_port(env) if external or len(hosts) > 1 else None),
+        identity=f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}" if external or len(hosts) > 1 else "",
         devices_are_bound=external and _gpus_are_bound(env, topology.local_size),
         devices_overlap=external and "closest" in _binding(env),
         cores=optional_int(env, "SLURM_CPUS_PER_TASK", minimum=1) if external else None,

@@ -1,4 +1,4 @@
-"""Which network interface gloo uses. Its own choice is the address of the host's name, which is often loopback."""
+"""Which network interface the job uses. gloo's own choice is the address of the host's name, which is often loopback."""
 
 import ipaddress
 import os
@@ -7,7 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
+
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def is_loopback(address: str) -> bool:
@@ -28,6 +31,17 @@ def source_address(peer: str) -> str | None:
     return None
 
 
+def address_on_chosen_interface(host: str) -> tuple[socket.AddressFamily, str] | None:
+    """``host``'s address, if it lies on an interface that the job was told to use. Otherwise ranks come by another."""
+    chosen = [os.environ.get(name, "").removeprefix("=") for name in _VARIABLES]
+    prefixes = tuple(name for names in chosen if not names.startswith("^") for name in names.split(",") if name)
+    with suppress(OSError):
+        for family, *_, (address, *_) in socket.getaddrinfo(host, 1, type=socket.SOCK_STREAM) if prefixes else ():
+            if not is_loopback(str(address)) and _interface_of(str(address)).startswith(prefixes):
+                return family, str(address)
+    return None
+
+
 @contextmanager
 def using_interface_of(address: str | None) -> Iterator[None]:
     """For every group made in the block, unless the user has chosen. A job that is submitted later inherits nothing."""
@@ -43,12 +57,15 @@ def using_interface_of(address: str | None) -> Iterator[None]:
 
 def _variables_for(address: str | None) -> dict[str, str]:
     if address is not None and is_loopback(address):
-        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE)
+        return dict.fromkeys(_VARIABLES, LOOPBACK_INTERFACE)
     if address is None or os.environ.get("GLOO_SOCKET_IFNAME"):
         return {}
-    import psutil
+    name = _interface_of(address)
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}  # NCCL avoids loopback, and prefers the fastest network
 
+
+def _interface_of(address: str) -> str:
     for name, assigned in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == address.partition("%")[0] for each in assigned):
-            return {"GLOO_SOCKET_IFNAME": name}  # NCCL avoids loopback by itself, and prefers the fastest network
-    return {}
+            return str(name)
+    return ""

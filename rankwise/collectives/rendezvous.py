@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 import os
 import secrets
 import socket
@@ -14,7 +15,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from rankwise.clusters.base import LOOPBACK, Layout
-from rankwise.collectives.interfaces import LOOPBACK_INTERFACE, is_loopback
+from rankwise.collectives.interfaces import LOOPBACK_INTERFACE, address_on_chosen_interface, is_loopback
 from rankwise.errors import ConfigurationError, RankFailedError
 
 # Process-wide because a job outlives the strategy that began it. Each store comes with its uses, by purpose.
@@ -22,6 +23,8 @@ _stores: dict[object, tuple[dist.Store, Counter[str]]] = {}
 _POLL_SECONDS = 0.02
 AFTER_THE_WATCHDOG = 30
 """Seconds. A transport that timed out first would end the job without saying who was missing."""
+LONGEST_SUSPENSION = 14 * 24 * 3600
+"""Seconds. gloo's clock runs on while a job is suspended, so it gets these too, and the watchdog keeps the time."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def listen(layout: Layout, port: int = 0) -> socket.socket:
     """A listening socket that the job's ranks can reach: on loopback alone unless they are on several hosts."""
     if stays_on_loopback(layout):
         return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    if (found := address_on_chosen_interface(layout.address)) is not None:
+        return socket.create_server((found[1], port), family=found[0], backlog=socket.SOMAXCONN)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
@@ -78,6 +83,12 @@ def reserve(layout: Layout) -> Rendezvous:
     return Rendezvous(replace(layout, port=listener.getsockname()[1]), listener)
 
 
+def reserve_for_own_ranks(layout: Layout) -> Rendezvous:
+    """``reserve``, in a launcher. Where it starts every rank, it can give them a secret."""
+    is_private = layout.topology.num_nodes == 1 and not has_store(layout)
+    return reserve(replace(layout, identity=secrets.token_hex(16)) if is_private else layout)
+
+
 def open_store(rendezvous: Rendezvous, timeout: float) -> dist.Store:
     """The job's store. It lives as long as the process, so that later process groups can meet there too."""
     key = _key(rendezvous.layout)
@@ -97,8 +108,8 @@ def open_store(rendezvous: Rendezvous, timeout: float) -> dist.Store:
             multi_tenant=True,  # a user's own init_process_group() on MASTER_PORT then shares this server
             master_listen_fd=listener.detach() if listener else None,
         )
-        attempt = _name_attempt(store, layout) if layout.store_is_served else ""
-        _stores[key] = dist.PrefixStore(f"rankwise{attempt}", store), Counter()
+        name = _name_attempt(store, layout) if layout.store_is_served else _prove_identity(store, layout)
+        _stores[key] = dist.PrefixStore(f"rankwise{name}", store), Counter()
     _stores[key][0].set_timeout(timedelta(seconds=timeout))
     return _stores[key][0]
 
@@ -140,6 +151,26 @@ def _await_listener(layout: Layout, address: str, timeout: float) -> None:
                 ) from None
         time.sleep(pause)
         pause = min(1.0, pause * 1.3)
+
+
+def _prove_identity(store: dist.Store, layout: Layout) -> str:
+    """The name of the job's part of the store, which only its own ranks can work out. Others touch nothing of it."""
+    secret = f"{layout.identity} {os.environ.get('RANKWISE_JOB_KEY', '')}".encode(errors="surrogateescape")
+
+    def signed(text: str) -> str:
+        return hmac.new(secret, text.encode(), "sha256").hexdigest()
+
+    if layout.topology.rank == 0:  # of two that claim to be, the first is heard; both are refused when they check in
+        nonce = secrets.token_hex(16)
+        store.compare_set("rankwise/job", "", f"{nonce} {signed(nonce)}")
+    nonce, _, signature = fetch(store, "rankwise/job").partition(" ")
+    if signature != signed(nonce):
+        raise ConfigurationError(
+            f"Rank {layout.topology.rank} found another job at {layout.address}:{layout.port}, and leaves it alone. "
+            "Give each job its own MASTER_PORT, or unset it. If it is the same job, give all its nodes the same "
+            "RANKWISE_JOB_KEY, and start them with one srun or mpirun."
+        )
+    return signed(f"store {nonce}")[:32]
 
 
 def _name_attempt(store: dist.Store, layout: Layout) -> str:

@@ -88,7 +88,7 @@ class Segment:
         while self.spins and time.monotonic() - start < _SPIN_SECONDS:
             if libc.sem_trywait(semaphore) == 0:
                 return
-        looks_with_a_peer_gone = 0
+        looks = looks_with_a_peer_gone = 0
         while True:
             until = _Timespec(*divmod(time.time_ns() + int(_LOOK_AROUND_SECONDS * 1e9), 10**9))
             if libc.sem_timedwait(semaphore, ctypes.byref(until)) == 0:
@@ -102,7 +102,8 @@ class Segment:
             # Not at once: a peer may have left after its last collective, which a slower one is still passing on.
             if looks_with_a_peer_gone * _LOOK_AROUND_SECONDS > _GRACE_SECONDS:
                 raise RankFailedError(f"rank {gone[0]} ended while rank {self.rank} was waiting for it.", gone[0])
-            if time.monotonic() - start > self.timeout:
+            looks += code == errno.ETIMEDOUT  # not the clock, which runs on while the job is suspended
+            if looks * _LOOK_AROUND_SECONDS > self.timeout:
                 raise RankFailedError(f"rank {self.rank} waited {self.timeout:g} s for the others in a collective.")
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.collectives.base import Collective, SerialCollective
-from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, Rendezvous, fresh_store
+from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, LONGEST_SUSPENSION, Rendezvous, fresh_store
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
@@ -45,7 +45,7 @@ class TorchCollective(Collective):
         self.timeout = seconds
         for group in (self.group, self.cpu_group):
             if group is not None:
-                group.set_timeout(timedelta(seconds=seconds))
+                set_timeout(group, seconds)
         for part in self.subgroups.values():
             part.change_timeout(seconds)
         if self.shared is not None:
@@ -105,7 +105,6 @@ def join_world(
     global _world  # noqa: PLW0603
     topology = rendezvous.layout.topology
     limit = timeout + AFTER_THE_WATCHDOG
-    wait = timedelta(seconds=limit)
     if is_adopted := dist.is_initialized():
         _check_adoptable(rendezvous, device, backend)
     else:
@@ -114,12 +113,14 @@ def join_world(
             store=fresh_store(rendezvous, "group", timeout),
             rank=topology.rank,
             world_size=topology.world_size,
-            timeout=wait,
+            timeout=_patience(backend, limit),
             device_id=device if uses_nccl(backend) and device.type == "cuda" else None,
         )
     if _world is None or not _world.is_open:
         # A group of our own, so that a stray barrier can never pair up with an engine's gradient reduction.
-        _world = TorchCollective(device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=wait))
+        _world = TorchCollective(
+            device, dist.group.WORLD, dist.new_group(backend="gloo", timeout=_patience("gloo", limit))
+        )
         _world.owns_default_group = not is_adopted
     elif _world.timeout != limit:
         _world.change_timeout(limit)
@@ -139,11 +140,20 @@ def subgroup(world: Collective, colours: Sequence[int], timeout: float) -> Colle
         return world if len(members) == 1 else SerialCollective(world.device)
     known = world.subgroups if isinstance(world, TorchCollective) else {}  # they outlive a launch, as the world does
     if (key := tuple(colours)) not in known:
-        wait = timedelta(seconds=timeout + AFTER_THE_WATCHDOG)
-        group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait)
-        cpu_group, _ = dist.new_subgroups_by_enumeration(members, timeout=wait, backend="gloo")
+        limit = timeout + AFTER_THE_WATCHDOG
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout=_patience(dist.get_backend(), limit))
+        cpu_group, _ = dist.new_subgroups_by_enumeration(members, timeout=_patience("gloo", limit), backend="gloo")
         known[key] = TorchCollective(world.device, group, cpu_group)
     return known[key]
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    group.set_timeout(_patience(dist.get_backend(group), seconds))
+
+
+def _patience(backend: str, seconds: float) -> timedelta:
+    # Only NCCL itself can tell a GPU that is stuck from one that is busy, so its limit has to stay.
+    return timedelta(seconds=seconds + (LONGEST_SUSPENSION if backend == "gloo" else 0))
 
 
 def uses_nccl(backend: str) -> bool:

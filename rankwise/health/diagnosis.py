@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG
 from rankwise.diagnostics.causes import Cause
 from rankwise.diagnostics.wording import different_collectives, grouped, name_ranks
 from rankwise.health.probe import GROUP_PREFIX, PREPARATION, Status
@@ -123,6 +124,10 @@ def verdict(job: JobState, limits: Limits) -> Cause | None:
         held = {rank: replace(statuses[rank], blocked=statuses[rank].still) for rank in places}
         details = report(replace(job, statuses={**statuses, **held}))
         return Cause(kind="stuck", rank=None, summary=different_collectives(places), details=details)
+    # gloo is given no limit of its own, so a call that all have queued, and that never finishes, is ended here.
+    if overdue := {rank: each for rank, each in statuses.items() if _is_overdue(each, limits)}:
+        held = {rank: replace(status, blocked=status.still) for rank, status in overdue.items()}
+        return timed_out(replace(job, statuses={**statuses, **held}), limits)
     if not waits:
         return None
     finished = [status for status in statuses.values() if status.finished]
@@ -135,6 +140,11 @@ def verdict(job: JobState, limits: Limits) -> Cause | None:
         summary = different_collectives({rank: _call_of(status) for rank, status in statuses.items()})
         return Cause(kind="stuck", rank=None, summary=summary, details=report(job))
     return timed_out(job, limits) if max(job.timed_waits(waits), default=0) >= limits.timeout else None
+
+
+def _is_overdue(status: Status, limits: Limits) -> bool:
+    in_gloo = any(call.startswith("gloo") for call in status.pending.values())
+    return in_gloo and status.operation != PREPARATION and status.still >= limits.timeout + AFTER_THE_WATCHDOG
 
 
 def _held(status: Status, limits: Limits) -> float:

@@ -19,7 +19,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from rankwise.clusters.membership import Membership, forget_other_jobs
-from rankwise.collectives.rendezvous import Rendezvous, reserve
+from rankwise.collectives.rendezvous import Rendezvous, reserve_for_own_ranks
 from rankwise.diagnostics import causes
 from rankwise.diagnostics.causes import Cause
 from rankwise.errors import ConfigurationError
@@ -75,7 +75,7 @@ def _lead(plan: Plan) -> Rendezvous:
         layout = replace(layout, port=None)
     forget_other_jobs(os.environ)
     handed = history.for_siblings()
-    rendezvous = reserve(layout)
+    rendezvous = reserve_for_own_ranks(layout)
     supervision.set_exit_policy(_Leader(plan, rendezvous, *handed))
     return rendezvous
 

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-from rankwise.collectives.rendezvous import reserve
+from rankwise.collectives.rendezvous import reserve_for_own_ranks
 from rankwise.diagnostics import causes
 from rankwise.diagnostics.causes import Cause
 from rankwise.diagnostics.wording import name_ranks
@@ -95,7 +95,7 @@ class WorkerGroup(ExitStack):
                 self.callback(signal.signal, number, self.handlers[number])
 
     def _start(self, spec: WorkerSpec, start: Start, result: int) -> None:
-        first = reserve(self._plan.layout)
+        first = reserve_for_own_ranks(self._plan.layout)
         with first.listener or ExitStack():
             for local_rank in range(first.layout.topology.local_size):
                 layout = replace(first.layout, topology=first.layout.topology.sibling(local_rank))

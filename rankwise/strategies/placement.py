@@ -1,14 +1,13 @@
 """Placement for engines that move the parameters themselves, and timeouts for the groups that they open."""
 
 from collections.abc import Iterable
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective
-from rankwise.collectives.torch_group import TorchCollective
+from rankwise.collectives.torch_group import TorchCollective, set_timeout
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
@@ -27,4 +26,4 @@ def share_timeout(world: Collective, groups: Iterable[dist.ProcessGroup | None])
     if isinstance(world, TorchCollective) and world.timeout is not None:
         for group in groups:
             if isinstance(group, dist.ProcessGroup):
-                group.set_timeout(timedelta(seconds=world.timeout))
+                set_timeout(group, world.timeout)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.collectives.rendezvous import LONGEST_SUSPENSION
 from rankwise.collectives.torch_group import subgroup
 from tests.clusters.plans import plan_for
 from tests.health.jobs import in_processes, like_torchrun
@@ -70,7 +71,10 @@ def interfaces(strategy=None):
 def timeouts(strategy):
     part = subgroup(strategy.collective, [0, 0, 1], strategy.plan.options.timeout)
     groups = (strategy.collective.group, strategy.collective.cpu_group, part.group, part.cpu_group)
-    return {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
+    return {
+        group._get_backend(torch.device("cpu")).options._timeout.total_seconds() - LONGEST_SUSPENSION
+        for group in groups
+    }
 
 
 def note_group_at_exit():

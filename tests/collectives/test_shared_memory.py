@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import rankwise
 from rankwise.collectives import segment
+from rankwise.collectives.rendezvous import LONGEST_SUSPENSION
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.collectives.torch_group import TorchCollective
 
@@ -114,7 +115,7 @@ def timeouts_of_a_second_launch(strategy):
     def timeouts(inner):
         groups = (inner.collective.group, inner.collective.cpu_group)
         limits = [group._get_backend(inner.device).options._timeout.total_seconds() for group in groups]
-        return [*limits, inner.collective.shared.segment.timeout]
+        return [*(limit - LONGEST_SUSPENSION for limit in limits), inner.collective.shared.segment.timeout]
 
     return rankwise.connect(strategy="ddp", accelerator="cpu", devices=2, timeout=7200).launch(timeouts)
 

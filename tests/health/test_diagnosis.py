@@ -85,3 +85,12 @@ def test_a_report_on_thousands_of_ranks_is_short_and_leads_with_the_odd_one():
 def test_scattered_ranks_are_cut_short():
     assert name_ranks([3, 1]) == "rank 1 and rank 3"
     assert name_ranks(range(0, 4096, 2)).endswith("rank 22 and others")
+
+
+def test_a_gloo_call_that_all_have_queued_and_that_never_finishes_times_out():
+    def behind(call, seconds):
+        return [Status(still=seconds, line="train.py:9", pending={"0 1": call})] * 2
+
+    assert judge(*behind("gloo:all_reduce", 1800)) is None
+    assert "timed out" in judge(*behind("gloo:all_reduce", 1830)).summary
+    assert judge(*behind("nccl:all_reduce", 1830)) is None  # NCCL keeps its own limit

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import checkpoint
 
 import rankwise
+from rankwise.collectives.rendezvous import LONGEST_SUSPENSION
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import FSDP
 from rankwise.strategies.fsdp import policies
@@ -351,6 +352,6 @@ def mesh_timeouts(_):
 
 def test_the_timeout_of_each_launch_reaches_the_groups_of_the_mesh():
     for first, second in on_ranks("ddp", mesh_timeouts):
-        assert all(4000 <= seconds < 4100 for seconds in first)
-        assert all(100 <= seconds < 200 for seconds in second)
+        assert all(4000 <= seconds - LONGEST_SUSPENSION < 4100 for seconds in first)
+        assert all(100 <= seconds - LONGEST_SUSPENSION < 200 for seconds in second)
         assert len(first) == len(second) == 2

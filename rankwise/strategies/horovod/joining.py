@@ -13,7 +13,15 @@ from rankwise.clusters.base import LOOPBACK, Topology
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.variables import master_port
 from rankwise.collectives.interfaces import LOOPBACK_INTERFACE
-from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, fresh_store, reserve, stays_on_loopback
+from rankwise.collectives.rendezvous import (
+    LONGEST_SUSPENSION,
+    Rendezvous,
+    address_of,
+    fetch,
+    fresh_store,
+    reserve,
+    stays_on_loopback,
+)
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.horovod import compat, library
 
@@ -133,5 +141,5 @@ def _serve_rendezvous(address: str) -> int:
 
 def _init(timeout: float) -> None:
     # Horovod gives up on a silent peer after 30 s. Our watchdog says which rank it was, so it should come first.
-    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + LONGEST_SUSPENSION))
     library.load().init()

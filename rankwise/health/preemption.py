@@ -29,6 +29,14 @@ def preempted(flags: Flag, options: Options) -> Preempted:
     return Preempted(128 + int(requeued_by or signal.SIGTERM))
 
 
+def request(flag: Flag) -> None:
+    """Tell this process's ranks to stop, or those of its next launch. Safe in a signal handler, and in any thread."""
+    if not _listeners:
+        _unheard.add(flag)
+    for control in _listeners:
+        control.request(flag)
+
+
 @contextmanager
 def catching(options: Options) -> Iterator[None]:
     """Turn the signals into flags for this process's ranks. Does nothing off the main thread, where Python cannot."""
@@ -43,11 +51,7 @@ def catching(options: Options) -> Iterator[None]:
             signal.signal(number, previous[number] or signal.SIG_DFL)
             signal.raise_signal(number)
             return
-        flag = Flag.REQUEUE if number == options.requeue_signal else Flag.TERMINATE
-        if not _listeners:
-            _unheard.add(flag)
-        for control in _listeners:
-            control.request(flag)
+        request(Flag.REQUEUE if number == options.requeue_signal else Flag.TERMINATE)
         handler = previous[number]
         if callable(handler) and handler is not signal.default_int_handler:
             handler(number, frame)

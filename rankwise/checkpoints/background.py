@@ -6,19 +6,17 @@ engine can open a second group. Rank zero learns from storage that the others ar
 
 from __future__ import annotations
 
-import secrets
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 
 from torch import Tensor
 
-from rankwise.checkpoints import directory
+from rankwise.checkpoints import directory, drafts
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.files import MARKER, Location, PathLike, check_replaceable, publish
-from rankwise.collectives import Collective
+from rankwise.checkpoints.files import INDEX, Location, PathLike
+from rankwise.checkpoints.saves import Progress, progress_of
+from rankwise.context import RankContext
 from rankwise.errors import CheckpointError
 from rankwise.rank_zero import log
 
@@ -29,20 +27,19 @@ _GRACE_SECONDS = 5.0
 class BackgroundSave:
     """Constructing it is collective, and starts the writing."""
 
-    def __init__(self, path: PathLike, tensors: dict[str, Tensor], collective: Collective, timeout: float) -> None:
+    def __init__(self, path: PathLike, tensors: dict[str, Tensor], context: RankContext) -> None:
         self.path = path
         self._tensors = tensors
-        self._collective = collective
-        self._timeout = timeout
+        self._collective = collective = context.world
+        self._timeout = context.options.timeout
         self._cancelled = threading.Event()
-        names = ("", "")
-        with reported("save", path, collective):
-            self.target = Location.of(path)
-            if collective.rank == 0:
-                names = self._begin()
-        folder, self._save = collective.broadcast(names)
-        self._root = self.target.parent / folder
+        token = collective.broadcast(drafts.new_token(context.layout))
+        with reported("save", path):
+            self._draft = directory.DirectoryDraft(Location.of(path), token, context.layout)
         try:
+            with reported("save", path, collective):
+                if collective.rank == 0:
+                    self._draft.begin()
             self._check_shared()
         except CheckpointError:
             self._discard()
@@ -51,26 +48,9 @@ class BackgroundSave:
         self._committed = _in_thread(self._commit) if collective.rank == 0 else self._written
         self._removals: list[Future[None]] = []
 
-    def _begin(self) -> tuple[str, str]:
-        target = self.target
-        check_replaceable(target)
-        target.remove_drafts()
-        if (target / MARKER).exists() and not target.is_link:
-            root = target
-            directory.remove_unused_saves(root)
-        elif target.is_local:
-            root = target.draft()
-        elif target.exists() and not target.is_directory():
-            raise CheckpointError("a single file has that name, and remote storage cannot swap it. Choose another.")
-        else:
-            root = target  # object stores cannot rename a directory
-        save = directory.SAVE_PREFIX + secrets.token_hex(4)
-        directory.begin(root, save)
-        return root.name, save
-
     def _check_shared(self) -> None:
         with reported("save", self.path, self._collective):
-            if not (self._root / self._save / MARKER).exists():
+            if not self._draft.claim.exists():
                 raise CheckpointError(
                     "this rank does not see the directory that rank 0 made. Save to storage that all ranks share, "
                     "or use checkpoint_format='single'."
@@ -78,36 +58,32 @@ class BackgroundSave:
 
     def _write(self) -> None:
         try:
-            directory.write_part(directory.part_of(self._root, self._save, self._collective.rank), self._tensors)
-        except Exception as error:
-            # The exception reaches the training loop only at its next save, which may be hours away.
-            log.error("rank %d could not write its part of %s: %s", self._collective.rank, self.path, error)
-            raise
+            directory.write_part(self._draft.part(self._collective.rank), self._tensors, self._draft.layout)
         finally:
             self._tensors.clear()
 
     def _commit(self) -> None:
         self._written.result()
-        deadline, pause = time.monotonic() + self._timeout, 0.005
+        waited, pause = 0.0, 0.005  # not by the clock, which runs on while the job is suspended
         for rank in range(1, self._collective.size):
-            while not (directory.part_of(self._root, self._save, rank) / directory.INDEX).exists():
-                if self._cancelled.wait(pause) or time.monotonic() > deadline:
+            while not (self._draft.part(rank) / INDEX).exists():
+                if self._cancelled.wait(pause) or waited > self._timeout:
                     raise CheckpointError(f"rank {rank} did not write its part within {self._timeout:g} s.")
-                pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
-        directory.commit(self._root, self._save, self._collective.size)
-        directory.remove_unused_saves(self._root)
-        if self._root != self.target:
-            publish(self._root, self.target)
+                waited, pause = waited + pause, min(1.5 * pause, _LONGEST_POLL_SECONDS)
+        self._draft.commit(self._collective.size)
+
+    def progress(self) -> Progress:
+        return progress_of([self._written, self._committed, *self._removals])
 
     def then_remove(self, path: PathLike) -> None:
         old = Location.of(path)
 
-        def remove() -> None:
+        def once_whole() -> None:
             if self._committed.exception() is None:
-                old.remove()
+                directory.remove(old, self._draft.layout)
 
         if self._collective.rank == 0:
-            self._removals.append(_in_thread(remove))
+            self._removals.append(_in_thread(once_whole))
 
     def wait(self) -> None:
         try:
@@ -125,16 +101,16 @@ class BackgroundSave:
 
     def abandon(self) -> None:
         wait([self._written])
-        wait([self._committed], _GRACE_SECONDS)
+        wait([self._committed, *self._removals], _GRACE_SECONDS)
         self._cancelled.set()
+        for stage in (self._written, self._committed):
+            if stage.done() and (error := stage.exception()):
+                log.error("Rank %d could not save %s: %s", self._collective.rank, self.path, error)
+                break
 
     def _discard(self) -> None:
         if self._collective.rank == 0:
-            with suppress(OSError):
-                if self._root == self.target and (self._root / directory.INDEX).exists():
-                    directory.remove_unused_saves(self._root)
-                else:
-                    self._root.remove()
+            self._draft.discard()
 
 
 def _in_thread(work: Callable[[], None]) -> Future[None]:

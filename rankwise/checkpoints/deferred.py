@@ -76,3 +76,10 @@ def rewrite(function: Callable[[str, Any], Any], value: Any, path: str = "") -> 
     if type(value) in (list, tuple):
         return type(value)(rewrite(function, item, f"{prefix}{index}") for index, item in enumerate(value))
     return function(path, value)
+
+
+def leaves(value: object) -> list[tuple[str, Any]]:
+    """Each leaf with its dotted path."""
+    found: list[tuple[str, Any]] = []
+    rewrite(lambda path, leaf: found.append((path, leaf)), value)
+    return found

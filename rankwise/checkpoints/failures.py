@@ -6,9 +6,19 @@ from contextlib import contextmanager
 from rankwise.collectives import Collective
 from rankwise.errors import CheckpointError
 
+REMEDY = "Copy it again, or use an earlier checkpoint."
+
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """Also a ``FileNotFoundError``, which is what code written for Lightning catches."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """What is stored is not what was saved, so trying again cannot help."""
+
+
+class UnfinishedCheckpointError(DamagedCheckpointError):
+    """Its save was killed, or is still under way. Only an object store shows such a checkpoint under its name."""
 
 
 @contextmanager
@@ -25,13 +35,18 @@ def reported(verb: str, path: object, collective: Collective | None = None) -> I
     heading = f"Could not {verb} the checkpoint {str(path)!r}"
     if isinstance(error, CheckpointError) and str(error).startswith(heading) and collective is None:
         raise error
-    own = None if error is None else (_cause_of(error), isinstance(error, MissingCheckpointError))
+    own = None if error is None else (_cause_of(error).removeprefix(f"{heading}: "), _kind_of(error))
     everyone = collective.gather_objects(own) if collective is not None and collective.is_open else [own]
     failed = [(rank, failure) for rank, failure in enumerate(everyone) if failure is not None]
     if failed:
-        rank, (cause, missing) = failed[0]
+        rank, (cause, kind) = failed[0]
         where = "" if len(failed) == len(everyone) else f" on rank {rank}"
-        raise (MissingCheckpointError if missing else CheckpointError)(f"{heading}{where}: {cause}") from error
+        raise kind(f"{heading}{where}: {cause}") from error
+
+
+def _kind_of(error: BaseException) -> type[CheckpointError]:
+    kinds = (MissingCheckpointError, UnfinishedCheckpointError, DamagedCheckpointError)
+    return next((kind for kind in kinds if isinstance(error, kind)), CheckpointError)
 
 
 def _cause_of(error: BaseException) -> str:

@@ -1,11 +1,14 @@
 """The keys of a checkpoint: Lightning's, and one of our own."""
 
 from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
+from rankwise.checkpoints.failures import DamagedCheckpointError
 from rankwise.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added checksums and the entry ``writer``. Whatever reads those does without them in version 1."""
 
 OURS = "rankwise"
 WEIGHTS = "state_dict"
@@ -32,9 +35,26 @@ def check(checkpoint: Any, required: str | None) -> None:
 
 def check_version(version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise CheckpointError(f"its rankwise format version is {version!r}, which no release writes. It is damaged.")
+        raise DamagedCheckpointError(
+            f"its rankwise format version is {version!r}, which no release writes. It is damaged."
+        )
     if version > FORMAT_VERSION:
         raise CheckpointError(
             f"it has rankwise format version {version}, and this release reads up to version {FORMAT_VERSION}. "
             "Run: pip install --upgrade rankwise"
         )
+
+
+def entry(checkpoint: object, name: str) -> dict[str, Any]:
+    """One of our own entries. Empty in a checkpoint that does not have it."""
+    ours = checkpoint.get(OURS) if isinstance(checkpoint, Mapping) else None
+    return dict(ours.get(name) or {}) if isinstance(ours, Mapping) else {}
+
+
+def time_saved(checkpoint: object) -> float:
+    """It rises from save to save of a run, whatever the nodes' clocks say. Zero if the checkpoint does not tell."""
+    return float(entry(checkpoint, "writer").get("time", 0.0))
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")

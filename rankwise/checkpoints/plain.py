@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise.checkpoints import layout, storage
+from rankwise.checkpoints import index, layout, lineage, storage
 from rankwise.checkpoints.deferred import fetch_all
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.files import PathLike
+from rankwise.checkpoints.files import Location, PathLike
+from rankwise.checkpoints.restarts import Survey
 from rankwise.checkpoints.restoring import Restorer
-from rankwise.checkpoints.saves import Saves
+from rankwise.checkpoints.saves import Saves, Series
 from rankwise.checkpoints.snapshot import Snapshot
-from rankwise.checkpoints.state import TrainingState
+from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.context import RankContext
 from rankwise.data import Feed
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError
+from rankwise.plan import Plan
+from rankwise.rank_zero import rank_zero_info
 
 _LAYOUT_OF_LIGHTNING = "2.5.0"  # Lightning refuses a checkpoint that names no version, and migrates by it
 _RESERVED = (
@@ -44,6 +48,9 @@ class Run(Protocol):
     optimizers: list[Optimizer]
     schedulers: list[Any]
     scaler: Any
+
+    @property
+    def plan(self) -> Plan: ...
 
 
 @dataclass
@@ -70,9 +77,9 @@ class _Items:
             elif name not in items.optimizers:
                 items.others[name] = item
         if items.optimizers:
-            for index, own in enumerate(run.schedulers):
+            for number, own in enumerate(run.schedulers):
                 if not any(own is item for item in items.schedulers.values()):
-                    items.schedulers[f"strategy.schedulers[{index}]"] = own
+                    items.schedulers[f"strategy.schedulers[{number}]"] = own
         return items
 
 
@@ -83,8 +90,15 @@ def _is_or_wraps(item: nn.Module, module: nn.Module) -> bool:
 
 
 def save(run: Run, path: PathLike, given: dict[str, Any]) -> None:
-    with operation("save_checkpoint", sealed=True):
-        _save(run, path, _Items.sort(run, given))
+    items = _Items.sort(run, given)
+    saves, job = run.saves, run.context.layout
+
+    def note(path: PathLike) -> None:
+        if items.has_model and lineage.can_restart(job):
+            index.note_in_series(_series(run, path, items), path, job)
+
+    with operation("save_checkpoint", sealed=True), saves.next_save(run.context.control), saves.noting_paths(note):
+        _save(run, path, items)
 
 
 def load(run: Run, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any]:
@@ -92,8 +106,48 @@ def load(run: Run, path: PathLike, given: dict[str, Any], *, weights_only: bool 
         return _load(run, path, _Items.sort(run, given), weights_only)
 
 
+def resume(run: Run, path: PathLike, given: dict[str, Any], *, weights_only: bool = True) -> dict[str, Any] | None:
+    context, items = run.context, _Items.sort(run, given)
+    if not lineage.can_restart(context.layout):
+        return None
+    with operation("load_checkpoint", sealed=True):
+        run.saves.finish()
+        survey = Survey()
+        with reported("load", path, context.world):
+            if context.rank == 0:
+                survey = _survey(run, path, items, weights_only)
+        load = partial(_load, run, items=items, weights_only=weights_only)
+        found = context.world.broadcast(survey).load_newest(context, load)
+    if found is not None and found[0] != str(path):
+        rank_zero_info(
+            "This job was restarted, and resumes from its own checkpoint %s, in place of %s.", found[0], path
+        )
+    return None if found is None else found[1]
+
+
+def _survey(run: Run, path: PathLike, items: _Items, weights_only: bool) -> Survey:
+    """``path`` comes first. The others of its series count only if it is damaged, or its last save did not finish."""
+    job, peek, name = run.context.layout, partial(storage.peek, weights_only=weights_only), index.lasting_name(path)
+    listed = index.series_with(path, job) if items.has_model else []
+    survey = Survey.of([str(path)], run.context, peek)
+    if not (survey.own or listed or job.requeues or job.attempt):
+        return Survey()  # whatever is there is another job's
+    if not listed:
+        survey.replaced.clear()  # nothing says that this job ever saved there
+    elif survey.failure is None:
+        others = Survey.of([other for other in listed if other != name], run.context, peek)
+        survey.add_fallbacks(others, begun_earlier=listed[listed.index(name) + 1 :])
+    if items.has_model:
+        _series(run, path, items).paths = listed or [index.lasting_name(own) for own in survey.own]
+    return survey
+
+
+def _series(run: Run, path: PathLike, items: _Items) -> Series:
+    """A checkpoint stands in for another only if it holds the same model and optimizers."""
+    return run.saves.series(run.state.module, (Location.of(path).parent.path, *items.optimizers))
+
+
 def _save(run: Run, path: PathLike, items: _Items) -> None:
-    run.saves.finish()  # before the next copy of the state is made
     snapshot = Snapshot(run.context.world) if storage.is_sharded(run.context) else None
     keep = run.context.rank == 0
     checkpoint: dict[str, Any] = {layout.LIGHTNING_VERSION: _LAYOUT_OF_LIGHTNING}
@@ -115,7 +169,7 @@ def _save(run: Run, path: PathLike, items: _Items) -> None:
         "names": {layout.OPTIMIZERS: list(items.optimizers), layout.SCHEDULERS: list(items.schedulers)},
         "data": run.feed.state_dict(),
     }
-    storage.complete(run.context, checkpoint)
+    storage.complete(run.context, run.plan, run.saves, checkpoint)
     storage.save(run.context, run.saves, checkpoint, path, snapshot, overlap=run.attached)
 
 
@@ -128,7 +182,8 @@ def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[s
             )
     run.saves.finish()
     with reported("load", path, run.context.world):
-        checkpoint = storage.read(path, weights_only=weights_only)
+        loaded = storage.read(path, weights_only=weights_only)
+        checkpoint = loaded.checkpoint
         ours = isinstance(checkpoint, dict) and layout.OURS in checkpoint
         layout.check(checkpoint, layout.OURS if ours else layout.WEIGHTS)
         for key in ([layout.WEIGHTS] if items.has_model else []) + list(items.others):
@@ -136,10 +191,14 @@ def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[s
                 raise CheckpointError(_lacks("model" if key == layout.WEIGHTS else key))
         optimizers = _pair(checkpoint, layout.OPTIMIZERS, items.optimizers)
         schedulers = _pair(checkpoint, layout.SCHEDULERS, items.schedulers)
+    storage.confirm_same(path, loaded, run.context.world)
+    run.saves.note_loaded(checkpoint)
     if items.has_model or optimizers:
         restorer = Restorer(path, run.state, run.context.world)
         for optimizer, saved in optimizers:
             restorer.check_optimizer(optimizer, saved)
+        if not isinstance(run.state, PartitionedState):  # so that damage shows before the weights have changed
+            optimizers = [(optimizer, restorer.fetch(saved)) for optimizer, saved in optimizers]
         if items.has_model:
             restorer.weights(checkpoint[layout.WEIGHTS])
         for optimizer, saved in optimizers:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.deferred import Deferred, fetch_all
+from rankwise.checkpoints.deferred import Deferred, fetch_all, rewrite
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.collectives import Collective
@@ -101,12 +102,15 @@ class Restorer:
                 )
 
     def optimizer(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-        if isinstance(self.state, PartitionedState):
-            saved = {**saved, "state": _FetchedOnDemand(saved["state"], self)}
-        else:
-            saved = self.fetch(saved)
+        moments = _FetchedOnDemand(saved["state"]) if isinstance(self.state, PartitionedState) else None
         with reported("load", self.path):
-            self.state.load_optimizer_state(optimizer, saved)
+            self.state.load_optimizer_state(
+                optimizer, self.fetch(saved) if moments is None else {**saved, "state": moments}
+            )
+        if moments is not None:
+            with reported("load", self.path, self.collective):
+                if moments.error is not None:
+                    raise moments.error
 
     def fetch(self, value: Any) -> Any:
         with reported("load", self.path, self.collective):
@@ -114,16 +118,24 @@ class Restorer:
 
 
 class _FetchedOnDemand(Mapping[Any, Any]):
-    """An optimizer's saved state, read a parameter at a time."""
+    """An optimizer's saved state, read a parameter at a time.
 
-    def __init__(self, moments: Mapping[Any, Any], restorer: Restorer) -> None:
+    Engines differ in which ranks ask for which parameter. So a rank that cannot read one goes on with zeros, and keeps
+    the error until all ranks can hear of it.
+    """
+
+    def __init__(self, moments: Mapping[Any, Any]) -> None:
         self._moments = moments
-        self._restorer = restorer
+        self.error: Exception | None = None
 
     def __getitem__(self, index: Any) -> Any:
         moments = self._moments[index]
-        with reported("load", self._restorer.path):  # engines differ in which ranks ask for which parameter
-            return fetch_all(moments)
+        if self.error is None:
+            try:
+                return fetch_all(moments)
+            except Exception as error:
+                self.error = error
+        return rewrite(_zeros_if_deferred, moments)
 
     def __contains__(self, index: object) -> bool:
         return index in self._moments
@@ -133,6 +145,10 @@ class _FetchedOnDemand(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._moments)
+
+
+def _zeros_if_deferred(_: str, leaf: object) -> object:
+    return torch.zeros(leaf.shape, dtype=leaf.dtype, device="cpu") if isinstance(leaf, Deferred) else leaf
 
 
 def _batches(weights: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

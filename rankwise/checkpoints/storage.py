@@ -1,30 +1,54 @@
-"""Saving and loading in either format, for both loops."""
+"""Saving and loading in either format, for both loops.
+
+The sharded format's modules are imported on use, because torch.distributed.checkpoint is slow to import.
+"""
 
 from __future__ import annotations
 
+import os
+import sys
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rankwise.checkpoints import layout, single
 from rankwise.checkpoints.deferred import fetch_all, rewrite
-from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.files import MARKER, Location, PathLike
+from rankwise.checkpoints.failures import DamagedCheckpointError, reported
+from rankwise.checkpoints.files import MARKER, Location, PathLike, is_checkpoint_directory
 from rankwise.checkpoints.lineage import origin
 from rankwise.checkpoints.saves import Saves
 from rankwise.checkpoints.snapshot import Snapshot
+from rankwise.clusters.base import Layout
+from rankwise.collectives import Collective
 from rankwise.context import RankContext
 from rankwise.errors import CheckpointError
+from rankwise.plan import Plan
 
 
 def is_sharded(context: RankContext) -> bool:
     return context.options.checkpoint_format == "sharded"
 
 
-def complete(context: RankContext, checkpoint: dict[str, Any]) -> None:
-    """Add the format version and the origin, and leave nothing that only torch-xla could load."""
+def is_directory_format(source: Location) -> bool:
+    if not source.is_directory():
+        return False
+    return (source / MARKER).exists() or (not source.is_local and is_checkpoint_directory(source.names()))
+
+
+def complete(context: RankContext, plan: Plan, saves: Saves, checkpoint: dict[str, Any]) -> None:
+    """Add the format version and what wrote it, and leave nothing that only torch-xla could load."""
     ours = checkpoint.setdefault(layout.OURS, {})
     ours["version"] = layout.FORMAT_VERSION
+    ours["writer"] = {
+        "time": saves.next_time(),
+        "rankwise": sys.modules["rankwise"].__version__,  # importing the package here would make a circle
+        "torch": str(torch.__version__),
+        "strategy": plan.strategy,
+        "world_size": plan.world_size,
+        "precision": plan.precision,
+    }
     if (job := origin(context.layout)) is not None:
         ours["origin"] = job
     checkpoint.update(rewrite(_off_xla, checkpoint))
@@ -49,59 +73,122 @@ def save(
     if not is_sharded(context):
         with reported("save", path, collective):
             if context.rank == 0:
-                single.write(checkpoint, Location.of(path))
+                saves.note_path(path)
+                single.write(checkpoint, Location.of(path), context.layout)
         return
     if collective.size == 1 and context.rank != 0:  # after a spawn, the caller on a further node
         return
-    from rankwise.checkpoints.background import BackgroundSave  # torch.distributed.checkpoint is slow to import
+    from rankwise.checkpoints.background import BackgroundSave
 
     tensors = (snapshot or Snapshot(collective)).seal(checkpoint, path)
-    saves.under_way = BackgroundSave(path, tensors, collective, context.options.timeout)
+    with reported("save", path, collective):
+        if collective.rank == 0:
+            saves.note_path(path)
+    saves.under_way = BackgroundSave(path, tensors, context)
     if not overlap:  # no training to overlap with, and nothing that would wait for it before the exit
         saves.finish()
 
 
-def read(path: PathLike, *, weights_only: bool | None) -> Any:
-    """The content of a checkpoint of either format. A sharded one's large tensors are ``Deferred``."""
+@dataclass(frozen=True)
+class Loaded:
+    checkpoint: Any
+    """A sharded one's large tensors are ``Deferred``, and are checked as they are fetched."""
+    identity: str | None = None
+    """A digest of its checksums, where it has any."""
+
+
+def read(path: PathLike, *, weights_only: bool | None) -> Loaded:
     source = Location.of(path)
-    if source.is_directory() and (source / MARKER).exists():
-        from rankwise.checkpoints import directory
+    if not is_directory_format(source):
+        return Loaded(*single.read(source, weights_only=weights_only))
+    from rankwise.checkpoints.directory_reader import DirectoryReader
 
-        return directory.read(source, weights_only=weights_only)
-    return single.read(source, weights_only=weights_only)
-
-
-def read_origin(path: PathLike, *, weights_only: bool = True) -> dict[str, Any] | None:
-    """Which job wrote the checkpoint. None if there is no such checkpoint, or it does not say. Never communicates."""
-    with reported("load", path):
-        source = Location.of(path)
-        if not source.exists():
-            return None
-        checkpoint = (
-            read(path, weights_only=weights_only) if source.is_directory() else single.peek(source, weights_only)
-        )
-        layout.check(checkpoint, None)
-        job: dict[str, Any] | None = checkpoint.get(layout.OURS, {}).get("origin")
-        return job
+    reader = DirectoryReader(source)
+    return Loaded(reader.read(weights_only=weights_only), reader.identity)
 
 
-def remove(path: PathLike) -> None:
+def peek(path: PathLike, *, weights_only: bool | None) -> Any:
+    """The checkpoint with its tensors' shapes, but without their values."""
+    source = Location.of(path)
+    if not is_directory_format(source):
+        return single.peek(source, weights_only=weights_only)
+    from rankwise.checkpoints.directory_reader import DirectoryReader
+
+    return DirectoryReader(source).read(weights_only=weights_only, device="meta")
+
+
+def verify(path: PathLike, *, weights_only: bool | None, share: int = 0, shares: int = 1) -> list[str] | None:
+    """What is damaged, found in bounded memory. None if it has no checksums. Ranks may share a directory's tensors."""
+    source = Location.of(path)
+    if not is_directory_format(source):
+        return single.verify(source, weights_only=weights_only)
+    from rankwise.checkpoints.directory_reader import DirectoryReader
+
+    return DirectoryReader(source).verify(share, shares)
+
+
+def check_before_loading(path: PathLike, collective: Collective) -> None:
+    """Collective: raise now what a sharded checkpoint would raise half-way into the model. A single file never does."""
+    with reported("load", path, collective):
+        if is_directory_format(Location.of(path)) and (
+            damaged := verify(path, weights_only=True, share=collective.rank, shares=collective.size)
+        ):
+            raise DamagedCheckpointError(single.describe_damage(damaged))
+
+
+def confirm_same(path: PathLike | None, loaded: Loaded | None, collective: Collective) -> None:
+    """Collective: raise unless all ranks have read the same checkpoint, under whatever path, or all none."""
+    if collective.size == 1 or not collective.is_open:
+        return
+    mine: tuple[object, str] = (None, "no checkpoint")
+    if loaded is not None:
+        checkpoint = loaded.checkpoint
+        step = next((checkpoint[key] for key in ("global_step", "step") if type(checkpoint.get(key)) is int), None)
+        saved = layout.time_saved(checkpoint)
+        facts = [] if step is None else [f"step {step}"]
+        facts += [f"saved {layout.format_time(saved)}"] if saved else []
+        facts += [f"checksum {loaded.identity}"] if loaded.identity else []
+        mine = ((loaded.identity, step, saved), f"{str(path)!r} ({', '.join(facts)})")
+    (first, first_text), *others = collective.gather_objects(mine)
+    for rank, (other, text) in enumerate(others, start=1):
+        if other != first:
+            raise CheckpointError(
+                f"The ranks read different checkpoints: rank 0 read {first_text}, and rank {rank} read {text}. "
+                "Load from storage that all nodes share, or copy the same checkpoint to every node."
+            )
+
+
+def remove(path: PathLike, job: Layout | None = None) -> None:
     """Delete a checkpoint of either format, if it exists."""
     with reported("remove", path):
-        Location.of(path).remove()
+        if (location := Location.of(path)).is_directory():
+            from rankwise.checkpoints import directory
+
+            directory.remove(location, job)
+        else:
+            location.remove()
+
+
+def remove_unfinished(path: PathLike, job: Layout) -> None:
+    """Delete what this job's killed save left under the checkpoint's name, which ModelCheckpoint would take as used."""
+    from rankwise.checkpoints import directory
+
+    directory.remove_unused_saves(Location.of(path), job)
 
 
 def consolidate(source: PathLike, target: PathLike, *, weights_only: bool = True) -> None:
     """Write the single file that holds what the sharded checkpoint ``source`` holds."""
+    with reported("save", target):
+        file = Location.of(target)
+        if file.is_directory() or os.path.basename(target) in ("", ".", ".."):
+            example = os.path.join(target, "model.ckpt")
+            raise CheckpointError(f"that is a directory. Pass the name of the file to write, such as {example!r}.")
     with reported("load", source):
         folder = Location.of(source)
         if folder.exists() and not folder.is_directory():
             raise CheckpointError("it is a single file already. Pass a sharded checkpoint's directory.")
-        checkpoint = read(source, weights_only=weights_only)
+        checkpoint = read(source, weights_only=weights_only).checkpoint
         layout.check(checkpoint, layout.OURS)
         checkpoint = fetch_all(checkpoint)
     with reported("save", target):
-        file = Location.of(target)
-        if file.is_directory():
-            raise CheckpointError("that is a directory. Pass the name of the file to write.")
         single.write(checkpoint, file)

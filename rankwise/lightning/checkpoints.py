@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from rankwise.checkpoints import layout, storage
+from rankwise.checkpoints import layout, single, storage
 from rankwise.checkpoints.failures import MissingCheckpointError, reported
-from rankwise.checkpoints.files import PathLike
+from rankwise.checkpoints.files import Location, PathLike
 from rankwise.checkpoints.restoring import Restorer
 from rankwise.checkpoints.snapshot import Snapshot
 from rankwise.checkpoints.state import TrainingState
@@ -21,6 +21,7 @@ from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_types import LightningModule
 from rankwise.rank_zero import log, rank_zero_warn
 from rankwise.strategies import Strategy
+from rankwise.strategies.stand_ins import put_whole_weights
 
 
 class Checkpoints:
@@ -34,6 +35,7 @@ class Checkpoints:
         self._snapshot: Snapshot | None = None
         self._source: Any = None
         self._is_loading = False
+        self._loaded: storage.Loaded | None = None
         self._awaits_setup = False
         self._deferred_weights: tuple[Mapping[str, Any], bool] | None = None
         self._state_is_lost = False
@@ -93,12 +95,12 @@ class Checkpoints:
     @contextmanager
     def snapshotting(self) -> Iterator[None]:
         """While Lightning builds a checkpoint: give it stand-ins, and leave the tensors spread over the ranks."""
-        self._core.saves.finish()  # before the next copy of the state is made
-        self._snapshot = Snapshot(self._core.collective)
-        try:
-            yield
-        finally:
-            self._snapshot = None
+        with self._core.saves.next_save(self._core.context.control):  # before the next copy of the state is made
+            self._snapshot = Snapshot(self._core.collective)
+            try:
+                yield
+            finally:
+                self._snapshot = None
 
     def weights(self, module: LightningModule) -> dict[str, Any]:
         core = self._core
@@ -135,7 +137,9 @@ class Checkpoints:
             and position["trainer"]["step"] == checkpoint.get("global_step")
         ):
             checkpoint.setdefault(layout.OURS, {}).setdefault("data", position)
-        storage.complete(core.context, checkpoint)
+        if core.attached:
+            put_whole_weights(checkpoint, core.state, core.collective)
+        storage.complete(core.context, core.plan, core.saves, checkpoint)
         if not self._io_is_users:
             if storage_options is not None:
                 raise ConfigurationError(
@@ -146,6 +150,7 @@ class Checkpoints:
             return
         with reported("save", path, core.collective):
             if core.is_rank_zero:
+                core.saves.note_path(path)
                 self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         if isinstance(self._io, self._plugins.AsyncCheckpointIO):
             core.saves.under_way = saving.PluginSave(self._io, path, core.collective)
@@ -174,43 +179,66 @@ class Checkpoints:
         elif core.is_rank_zero and self._io_is_users:
             self._io.remove_checkpoint(path)
         elif core.is_rank_zero:
-            storage.remove(path)
+            storage.remove(path, core.context.layout)
 
     # Loading.
 
     @contextmanager
     def loading(self, path: PathLike | None) -> Iterator[None]:
-        """The ranks agree on the outcome when the outermost of these ends."""
-        if self._is_loading or not path:
+        """The ranks agree on the outcome when the outermost of these ends, even if some have found no path."""
+        if self._is_loading:
             yield
             return
-        self._core.saves.finish()
+        core = self._core
+        core.saves.finish()
         self._is_loading = True
         try:
-            with operation("load_checkpoint", sealed=True), reported("load", path, self._core.collective):
-                yield
+            with operation("load_checkpoint", sealed=True):
+                with reported("load", path, core.collective):
+                    yield
+                storage.confirm_same(path, self._loaded, core.collective)
         finally:
-            self._is_loading = False
+            self._is_loading, self._loaded = False, None
 
     def load(self, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
         self._source = path
         with self.loading(path):
-            checkpoint: dict[str, Any] = self._read(path, weights_only)
+            self._loaded = self._read(path, weights_only)
+            checkpoint: dict[str, Any] = self._loaded.checkpoint
             layout.check(checkpoint, layout.LIGHTNING_VERSION)
+        self._core.saves.note_loaded(checkpoint)
         return checkpoint
 
-    def _read(self, path: PathLike, weights_only: bool | None) -> Any:
-        if self._io_is_users or str(path).startswith(("http://", "https://")):  # Lightning caches downloads
-            parameters = inspect.signature(self._io.load_checkpoint).parameters
-            try:
-                if "weights_only" not in parameters and weights_only is None:
-                    return self._io.load_checkpoint(path)
-                return self._io.load_checkpoint(path, weights_only=weights_only)
-            except FileNotFoundError as error:
-                raise MissingCheckpointError(str(error)) from error
-        if "weights_only" not in inspect.signature(self._io.load_checkpoint).parameters:
-            weights_only = False  # Lightning 2.5 unpickles everything, and has no argument to say otherwise
-        return storage.read(path, weights_only=weights_only)
+    def peek(self, path: PathLike, weights_only: bool | None) -> object:
+        """The checkpoint, if possible without its tensors' values. Never communicates."""
+        if self._io_is_users and not single.is_torch_archive(path):
+            return self._read_with_plugin(path, weights_only)
+        try:
+            return storage.peek(path, weights_only=False if self._trusts_files(weights_only) else weights_only)
+        except single.UntrustedCheckpointError:
+            if not self._io_is_users:
+                raise
+            return self._read_with_plugin(path, weights_only)
+
+    def _read(self, path: PathLike, weights_only: bool | None) -> storage.Loaded:
+        if str(path).startswith(("http://", "https://")):  # Lightning caches downloads
+            return storage.Loaded(self._read_with_plugin(path, weights_only))
+        if self._io_is_users:
+            identity = single.check(Location.of(path)) if single.is_torch_archive(path) else None
+            return storage.Loaded(self._read_with_plugin(path, weights_only), identity)
+        return storage.read(path, weights_only=False if self._trusts_files(weights_only) else weights_only)
+
+    def _read_with_plugin(self, path: PathLike, weights_only: bool | None) -> object:
+        try:
+            if self._trusts_files(weights_only):
+                return self._io.load_checkpoint(path)
+            return self._io.load_checkpoint(path, weights_only=weights_only)
+        except FileNotFoundError as error:
+            raise MissingCheckpointError(str(error)) from error
+
+    def _trusts_files(self, weights_only: bool | None) -> bool:
+        """Lightning 2.5 and its plugins unpickle everything, and have no argument to say otherwise."""
+        return weights_only is None and "weights_only" not in inspect.signature(self._io.load_checkpoint).parameters
 
     def _restorer(self, state: TrainingState) -> Restorer:
         return Restorer(self._source, state, self._core.collective)

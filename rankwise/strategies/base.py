@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from rankwise.checkpoints import plain
-from rankwise.checkpoints.index import is_own_checkpoint
 from rankwise.clusters.base import Layout
 from rankwise.collectives.control import Flag
 from rankwise.collectives.rank_order import note_joined
@@ -275,6 +274,7 @@ class Strategy(Engine):
         for scheduler in self.schedulers:
             scheduler.step()
         self.context.control.poll()
+        self.saves.check(self.context.control)
         return loss
 
     @property
@@ -299,5 +299,4 @@ class Strategy(Engine):
         self, path: str | os.PathLike[str], /, *, weights_only: bool = True, **items: Any
     ) -> dict[str, Any] | None:
         """``load``, but only if this job saved ``path`` before it was requeued or restarted. Otherwise None."""
-        is_own = is_own_checkpoint(path, self.plan.layout, self.collective, weights_only=weights_only)
-        return self.load(path, weights_only=weights_only, **items) if is_own else None
+        return plain.resume(self, path, items, weights_only=weights_only)

@@ -47,3 +47,21 @@ def contents(path):
         consolidate(path, "consolidated.pt")
         path = "consolidated.pt"
     return torch.load(path, weights_only=True)
+
+
+def message_of(call):
+    try:
+        call()
+    except rankwise.CheckpointError as error:
+        return str(error)
+    return "no error"
+
+
+def flip_a_bit(path, tensor):
+    """In the stored values of ``tensor``. Returns the file that holds them."""
+    values = tensor.numpy().tobytes()
+    file = next(file for file in (*Path(path).rglob("*.distcp"), Path(path)) if values in file.read_bytes())
+    content = bytearray(file.read_bytes())
+    content[content.index(values) + len(values) // 2] ^= 1
+    file.write_bytes(content)
+    return file

@@ -19,17 +19,9 @@ from torch import nn
 from rankwise import CheckpointError
 from rankwise.checkpoints import wait_for_saves
 from tests.checkpoints.problem import Module, loader, make_optimizer, plain_loop
-from tests.checkpoints.runs import FORMATS, connect, contents, fit, trainer
+from tests.checkpoints.runs import FORMATS, connect, contents, fit, message_of, trainer
 
 both_formats = pytest.mark.parametrize("checkpoint_format", FORMATS)
-
-
-def message_of(call):
-    try:
-        call()
-    except CheckpointError as error:
-        return str(error)
-    return "no error"
 
 
 def save_to_a_full_disk(strategy, full_rank):
@@ -139,7 +131,7 @@ def make_bad_checkpoints():
     torch.save([1, 2], "list.ckpt")
     torch.save(good["state_dict"], "bare.ckpt")
     torch.save(good | {"state_dict": nn.Linear(2, 2).state_dict()}, "other.ckpt")
-    torch.save(good | {"rankwise": {"version": 2}}, "newer.ckpt")
+    torch.save(good | {"rankwise": {"version": 3}}, "newer.ckpt")
     groups = [{"lr": 0.1, "momentum": 0.9, "params": g["params"]} for g in good["optimizer_states"][0]["param_groups"]]
     torch.save(good | {"optimizer_states": [{"state": {}, "param_groups": groups}]}, "sgd.ckpt")
     torch.save(good | {"optimizer_states": [{"state": {}, "param_groups": groups[:1]}]}, "one_group.ckpt")
@@ -150,7 +142,7 @@ def make_bad_checkpoints():
     Path("no_index/.metadata").unlink()
     truncate("short_index/.metadata", 0.5)
     Path("odd_index/.metadata").write_bytes(pickle.dumps(Path("anything")))
-    Path("newer_parts/rankwise.json").write_text(json.dumps({"version": 2}))
+    Path("newer_parts/rankwise.json").write_text(json.dumps({"version": 3}))
     for file in ("zero/latest", "fsdp/meta.pt", "folder/last.ckpt"):
         Path(file).parent.mkdir()
         Path(file).touch()
@@ -165,8 +157,8 @@ def make_bad_checkpoints():
         "other.ckpt": "2 not in the model: weight, bias",
         "wider.ckpt": "net.first.weight ([8, 5] saved, [7, 5] here)",
         "wider_parts.ckpt": "net.first.weight ([8, 5] saved, [7, 5] here)",
-        "newer.ckpt": "format version 2, and this release reads up to version 1",
-        "newer_parts": "format version 2, and this release reads up to version 1",
+        "newer.ckpt": "format version 3, and this release reads up to version 2",
+        "newer_parts": "format version 3, and this release reads up to version 2",
         "sgd.ckpt": "another kind of optimizer",
         "one_group.ckpt": "groups of [3] parameters, and this one of [3, 4]",
         "short_part": ".distcp is truncated",

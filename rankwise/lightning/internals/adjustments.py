@@ -30,7 +30,7 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
         namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do
         Prediction(trainer, namespace, feed, patches)
     saving.install(trainer, namespace, context, core.saves, files, patches)
-    signals.install(trainer, namespace, context, core, patches)
+    signals.install(trainer, namespace, context, core, core.saves, files, patches)
     adapting.install(trainer, namespace, core, patches)
     if tuner.is_tuning(trainer) and not core.make_launcher().caller_is_rank:
         tuner.end_in_rank(trainer, namespace, patches)

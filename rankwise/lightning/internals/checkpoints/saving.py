@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import PathLike
-from rankwise.checkpoints.saves import Saves
+from rankwise.checkpoints.saves import Progress, Saves
 from rankwise.collectives import Collective
 from rankwise.context import RankContext
 from rankwise.diagnostics.activity import operation
@@ -21,6 +21,8 @@ from rankwise.lightning.internals.stock_types import Trainer
 
 class Files(Protocol):
     def loading(self, path: PathLike | None) -> AbstractContextManager[None]: ...
+
+    def peek(self, path: PathLike, weights_only: bool | None) -> object: ...
 
     def snapshotting(self) -> AbstractContextManager[None]: ...
 
@@ -96,6 +98,14 @@ class PluginSave:
     path: PathLike
     collective: Collective
     _removals: list[Future[None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        is_queued = self.collective.rank == 0 and self.io._executor is not None
+        self._written: Future[None] | None = self.io._executor.submit(lambda: None) if is_queued else None
+
+    def progress(self) -> Progress:
+        is_writing = self._written is not None and not self._written.done()
+        return Progress.FAILED if self.io._error is not None else Progress.WRITING if is_writing else Progress.DONE
 
     def then_remove(self, path: PathLike) -> None:
         def remove() -> None:

@@ -1,13 +1,17 @@
 """A requeued or restarted fit goes on from its own newest checkpoint, and no other job does."""
 
-import os
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rankwise.checkpoints import lineage
-from rankwise.checkpoints.index import CheckpointIndex
+from rankwise.checkpoints.failures import reported
+from rankwise.checkpoints.index import CheckpointIndex, preemption_path
+from rankwise.checkpoints.restarts import Survey
+from rankwise.checkpoints.saves import Saves
 from rankwise.context import RankContext
+from rankwise.lightning.internals.checkpoints.saving import Files
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.preemption import hyperparameters
 from rankwise.lightning.internals.stock_types import Trainer
@@ -15,8 +19,9 @@ from rankwise.rank_zero import rank_zero_info, rank_zero_warn
 
 
 class Restarts:
-    def __init__(self, trainer: Trainer, context: RankContext, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, context: RankContext, saves: Saves, files: Files, patches: Patches) -> None:
         self._trainer = trainer
+        self._context, self._saves, self._files = context, saves, files
         self._world = context.world
         self._layout = context.layout
         self._index: CheckpointIndex | None = None
@@ -28,9 +33,9 @@ class Restarts:
             patches.around(trainer, "save_checkpoint", self._save)
 
     def preemption_path(self) -> str:
-        """Collective. One file a run, which each later preemption replaces."""
-        token = secrets.token_hex(4) if self._index is None else self._index.entries.token
-        return self._world.broadcast(os.path.join(self._trainer.default_root_dir, f"preempted-{token}.ckpt"))
+        """Collective."""
+        unlisted = preemption_path(self._trainer.default_root_dir, secrets.token_hex(4))
+        return self._world.broadcast(unlisted if self._index is None else self._index.preemption_path)
 
     def note_end(self) -> None:
         if self._index is not None and self._trainer.should_stop:
@@ -48,18 +53,14 @@ class Restarts:
     def _resume(self, stock: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         is_start, self._has_looked = not self._has_looked, True  # the Tuner's callbacks load again later
         if is_start:
-            candidates, stopped_at = self._world.broadcast(self._open_index())
-            for path in candidates:
-                stock(path, *args, **kwargs)
-                checkpoint = self._connector._loaded_checkpoint
-                if self._world.broadcast(lineage.descends(self._layout, checkpoint.get("rankwise", {}).get("origin"))):
-                    instead = f", in place of ckpt_path={checkpoint_path}" if checkpoint_path else ""
-                    rank_zero_info("This job was restarted, and resumes from its own checkpoint %s%s.", path, instead)
-                    self._warn_of_other_hyperparameters(checkpoint, path)
-                    self._trainer.should_stop = stopped_at is not None and checkpoint["global_step"] == stopped_at
-                    return
-                self._connector._loaded_checkpoint = checkpoint = {}
-                rank_zero_warn(f"This job saved {path}, but another has replaced it since. It is not resumed from.")
+            survey, stopped_at = self._open_index(args[0] if args else kwargs.get("weights_only"))
+            if found := survey.load_newest(self._context, lambda path: stock(path, *args, **kwargs)):
+                path, checkpoint = found[0], self._connector._loaded_checkpoint
+                instead = f", in place of ckpt_path={checkpoint_path}" if checkpoint_path else ""
+                rank_zero_info("This job was restarted, and resumes from its own checkpoint %s%s.", path, instead)
+                self._warn_of_other_hyperparameters(checkpoint, path)
+                self._trainer.should_stop = stopped_at is not None and checkpoint["global_step"] == stopped_at
+                return
             if self._layout.requeues or self._layout.attempt:
                 rank_zero_info(
                     "This job was restarted, but %s lists no checkpoint of this fit for this command line. "
@@ -78,15 +79,19 @@ class Restarts:
                 "hyperparameters a default_root_dir of its own."
             )
 
-    def _open_index(self) -> tuple[list[str], int | None]:
-        if self._world.rank != 0:
-            return [], None
-        model = type(self._trainer.lightning_module).__qualname__
-        self._index = CheckpointIndex(self._trainer.default_root_dir, self._layout, model)
-        return self._index.existing(), self._index.entries.stopped_at
+    def _open_index(self, weights_only: bool | None) -> tuple[Survey, int | None]:
+        """Collective: what the earlier attempts of this fit have left, and the step at which it stopped itself."""
+        found: tuple[Survey, int | None] = (Survey(), None)
+        root = self._trainer.default_root_dir
+        with reported("find", root, self._world):
+            if self._world.rank == 0:
+                self._index = CheckpointIndex(root, self._layout, type(self._trainer.lightning_module).__qualname__)
+                peek = partial(self._files.peek, weights_only=weights_only)
+                found = Survey.of(self._index.earlier_paths, self._context, peek), self._index.entries.stopped_at
+        return self._world.broadcast(found)
 
     def _save(self, stock: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        stock(filepath, *args, **kwargs)
         weights_only = args[0] if args else kwargs.get("weights_only")
-        if self._index is not None and not weights_only:
-            self._index.note_checkpoint(filepath)
+        note = None if self._index is None or weights_only else self._index.note_checkpoint
+        with self._saves.noting_paths(note):
+            stock(filepath, *args, **kwargs)

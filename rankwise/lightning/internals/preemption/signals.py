@@ -5,10 +5,11 @@ from enum import Enum
 from functools import partial
 from typing import Any, NoReturn, cast
 
-from rankwise.checkpoints import wait_for_saves
+from rankwise.checkpoints.saves import Saves
 from rankwise.collectives.control import PREEMPTED, Flag
 from rankwise.context import RankContext
 from rankwise.health.preemption import preempted
+from rankwise.lightning.internals.checkpoints.saving import Files
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -19,14 +20,23 @@ from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 from rankwise.rank_zero import rank_zero_info
 
 
-def install(trainer: Trainer, namespace: Namespace, context: RankContext, engine: EngineView, patches: Patches) -> None:
+def install(
+    trainer: Trainer,
+    namespace: Namespace,
+    context: RankContext,
+    engine: EngineView,
+    saves: Saves,
+    files: Files,
+    patches: Patches,
+) -> None:
     trainer._signal_connector.received_sigterm = False
     patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-    restarts = Restarts(trainer, context, patches)
+    restarts = Restarts(trainer, context, saves, files, patches)
     if trainer.state.fn == "fit":
         stopping = Stopping(trainer, namespace, context, patches)
-        _Fit(trainer, context, restarts, stopping, Validation(trainer, namespace, context, engine, patches), patches)
+        validation = Validation(trainer, namespace, context, engine, patches)
+        _Fit(trainer, context, saves, restarts, stopping, validation, patches)
     else:
         step = "_predict_step" if trainer.predicting else "_evaluation_step"
         patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, namespace, context))
@@ -40,12 +50,13 @@ class _Fit:
         self,
         trainer: Trainer,
         context: RankContext,
+        saves: Saves,
         restarts: Restarts,
         stopping: Stopping,
         validation: Validation,
         patches: Patches,
     ) -> None:
-        self._trainer, self._context = trainer, context
+        self._trainer, self._context, self._saves = trainer, context, saves
         self._restarts, self._stopping, self._validation = restarts, stopping, validation
         validation.may_leave = lambda: self._is_between_steps and not self._is_tuning
         self._is_set_up = False
@@ -56,6 +67,7 @@ class _Fit:
         patches.around(trainer.fit_loop, "run", self._run)
 
     def _end_batch(self, stock: Callable[[Any], None], fetcher: DataFetcher) -> None:
+        self._saves.check(self._context.control)
         if self._validation.is_given_up_in(partial(stock, fetcher)):
             self._save_and_leave()
         if self._must_leave and self._is_between_steps and not self._trainer.fit_loop.epoch_loop._is_training_done:
@@ -108,8 +120,9 @@ class _Fit:
 
     def _save_and_leave(self) -> NoReturn:
         path = self._restarts.preemption_path()
-        self._trainer.save_checkpoint(path, weights_only=False)
-        wait_for_saves(self._trainer.strategy)
+        with self._saves.next_save(self._context.control):
+            self._trainer.save_checkpoint(path, weights_only=False)
+        self._saves.finish()
         _leave(self._trainer, self._context, f"after step {self._trainer.global_step}, which is saved in {path}")
 
 

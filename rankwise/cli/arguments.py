@@ -2,7 +2,7 @@
 
 import argparse
 import ast
-from typing import Any
+from typing import Any, NoReturn
 
 from rankwise import __version__
 from rankwise.errors import ConfigurationError
@@ -14,10 +14,24 @@ _OPTIONS = ("launcher", "timeout", "checkpoint_format")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
+class UsageError(SystemExit):
+    """argparse has printed the usage and ``message``."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(2)
+        self.message = message
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        try:
+            super().error(message)
+        except SystemExit:
+            raise UsageError(message) from None
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="rankwise", description="Explain, check and run distributed training.", allow_abbrev=False
-    )
+    parser = _Parser(prog="rankwise", description="Explain, check and run distributed training.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
@@ -41,14 +55,32 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its own arguments")
     run.usage = "%(prog)s [flags] [-m] SCRIPT [ARGUMENT ...]"
 
+    verify = add("verify", "Train a script for a few steps on CPU ranks and in one process, and compare.")
+    add_verify_flags(verify)
+    verify.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
+    verify.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+    verify.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
+
     consolidate = add("consolidate", "Turn a sharded checkpoint into one ordinary Lightning file.")
     consolidate.add_argument("directory", metavar="DIR", help="the sharded checkpoint: a path or an fsspec URL")
     consolidate.add_argument("file", metavar="FILE", help="the file to write")
     consolidate.add_argument("--force", action="store_true", help="replace FILE if it exists")
-    consolidate.add_argument(
-        "--trust", action="store_true", help="load Python objects too (weights_only=False), which can run code"
-    )
+
+    inspect = add("inspect", "Say what a checkpoint holds and what wrote it.")
+    inspect.add_argument("path", metavar="PATH", help="a checkpoint of either format: a path or an fsspec URL")
+    inspect.add_argument("--verify", action="store_true", help="read all of it, and compare it with its checksums")
+
+    for command in (consolidate, inspect):
+        command.add_argument(
+            "--trust", action="store_true", help="load Python objects too (weights_only=False), which can run code"
+        )
     return parser
+
+
+def add_verify_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--steps", type=int, default=5, metavar="N", help="optimizer steps to compare (default: 5)")
+    command.add_argument("--tolerance", type=float, metavar="X", help="the relative difference that counts as rounding")
+    _add_flags(command)
 
 
 def _add_flags(command: argparse.ArgumentParser) -> None:

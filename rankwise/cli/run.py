@@ -25,17 +25,17 @@ def execute(arguments: Namespace) -> int:
     sys.argv = list(command)
     register(**flags)
     if arguments.is_module:
-        _check_module(script)
+        check_module(script)
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
-        _check_script(script)
+        check_script(script)
         runpy.run_path(os.path.abspath(script), run_name="__main__")
     if flags and not was_used():
         rank_zero_warn("%s built no Lightning Trainer, so %s had no effect.", script, ", ".join(flags))
     return 0
 
 
-def _check_script(script: str) -> None:
+def check_script(script: str) -> None:
     if not os.path.isfile(script):
         problem = "is a directory" if os.path.isdir(script) else "does not exist"
         raise ConfigurationError(f"The script {script!r} {problem}. Pass a Python file, or -m and a module's name.")
@@ -43,7 +43,7 @@ def _check_script(script: str) -> None:
         raise ConfigurationError(f"The script {script!r} is not readable. Check its permissions.")
 
 
-def _check_module(name: str) -> None:
+def check_module(name: str) -> None:
     try:
         found = not name.startswith(".") and find_spec(name) is not None
     except ModuleNotFoundError as error:

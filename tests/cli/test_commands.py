@@ -3,6 +3,8 @@
 import json
 import sys
 from argparse import Namespace
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -58,7 +60,7 @@ def test_help_imports_no_torch():
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")}
     assert "rankwise.cli" in imported
     assert not {"torch", "lightning", "fsspec"} & imported
-    assert all(f"    {command}" in output for command in ("list", "explain", "doctor", "run", "consolidate"))
+    assert all(f"    {command}" in output for command in ("list", "explain", "doctor", "run", "consolidate", "inspect"))
 
 
 def test_list_says_what_is_missing_and_survives_a_broken_plugin(cli, plugins):
@@ -143,6 +145,8 @@ def test_consolidate_writes_the_single_file_and_replaces_none_unasked(cli):
     assert "--force" in cli("consolidate", "parts", "one.ckpt", status=1)
     assert cli("consolidate", "parts", "one.ckpt", "--force", "--json")["bytes"] > 0
     assert "that is a directory" in cli("consolidate", "parts", "parts", "--force", status=1)
+    assert "such as 'out/model.ckpt'" in cli("consolidate", "parts", "out/", status=1)
+    assert not Path("out").exists()
     assert "a single file already" in cli("consolidate", "one.ckpt", "two.ckpt", status=1)
     assert "no such file" in cli("consolidate", "absent", "two.ckpt", status=1)
 
@@ -152,3 +156,21 @@ def test_consolidate_loads_objects_only_when_trusted(cli):
     assert "pass --trust" in cli("consolidate", "parts", "one.ckpt", status=1)
     cli("consolidate", "parts", "one.ckpt", "--trust")
     assert torch.load("one.ckpt", weights_only=False)["arguments"] == Namespace(lr=1)
+
+
+def test_every_kind_of_error_is_json_too(cli, capfd):
+    assert cli("consolidate", "absent", "out.ckpt", "--json", status=1)["ok"] is False
+    for words, cause in {
+        ("explain", "--num-nodes", "two"): "invalid int value",
+        ("list", "--no-such-flag"): "unrecognized arguments",
+        ("inspect",): "PATH",
+        ("inspekt",): "invalid choice",
+    }.items():
+        with pytest.raises(SystemExit) as leaving:
+            main([*words, "--json"])
+        report = json.loads(capfd.readouterr().out)
+        assert (leaving.value.code, report["ok"]) == (2, False)
+        assert cause in report["error"]
+    with mock.patch("rankwise.cli.explain.connect", side_effect=KeyError("a plugin")), pytest.raises(KeyError):
+        main(["explain", "--json"])
+    assert json.loads(capfd.readouterr().out) == {"ok": False, "error": "KeyError: 'a plugin'"}

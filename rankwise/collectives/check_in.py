@@ -31,6 +31,8 @@ class Arrival:
     world_size: int
     local_size: int
     host: str
+    accelerator: str
+    """Empty where the user has named the back end, so that it does not follow from the type of device."""
     source: str | None
     """Its address on the route to rank zero."""
     devices: Sequence[tuple[int, str]]
@@ -49,7 +51,7 @@ class Admission:
 _admissions: dict[int, Admission] = {}
 
 
-def check_in(rendezvous: Rendezvous, devices: Sequence[tuple[int, str]], timeout: float) -> Admission:
+def check_in(rendezvous: Rendezvous, accelerator: str, devices: Sequence[tuple[int, str]], timeout: float) -> Admission:
     """Collective. Raises ``ConfigurationError`` on every rank if they contradict each other."""
     layout, topology = rendezvous.layout, rendezvous.layout.topology
     if topology.world_size == 1:
@@ -61,6 +63,7 @@ def check_in(rendezvous: Rendezvous, devices: Sequence[tuple[int, str]], timeout
         world_size=topology.world_size,
         local_size=topology.local_size,
         host=os.environ.get("NCCL_HOSTID") or socket.gethostname(),  # as NCCL tells hosts apart
+        accelerator=accelerator,
         source=_source(layout),
         devices=devices,
     )
@@ -138,6 +141,12 @@ def _check_ranks(arrivals: list[Arrival]) -> None:
         raise ConfigurationError(
             f"The ranks disagree on the world size: {'; '.join(views)}. Give every node the same devices= and "
             "num_nodes=, or the same WORLD_SIZE. Under SLURM, ask for --gpus-per-node, or start one task a GPU."
+        )
+    if len(kinds := {each.accelerator: each.rank for each in reversed(arrivals)}) > 1:
+        found = " and ".join(f"rank {rank} runs on {kind}" for kind, rank in reversed(kinds.items()))
+        raise ConfigurationError(
+            f"Every rank must have the same type of device, but {found}. "
+            "Name one with accelerator=, and check that each rank sees such a device."
         )
     rank, claims = Counter(each.rank for each in arrivals).most_common(1)[0]
     if claims > 1:

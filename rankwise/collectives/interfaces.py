@@ -1,4 +1,4 @@
-"""Which network interface the job uses. gloo's own choice is the address of the host's name, which is often loopback."""
+"""Which network interface the job uses. gloo would take the address of the host's name, often loopback."""
 
 import ipaddress
 import os

@@ -47,7 +47,8 @@ def as_rank(plan: Plan, rendezvous: Rendezvous) -> Iterator[torch.device]:
             with supervision.supervised(rendezvous, plan.options):
                 wanted = _exclusive_devices(plan, index)
                 is_exempt = rendezvous.is_thread or plan.distributed_type == "single_device"
-                admission = Admission() if is_exempt else check_in(rendezvous, wanted, plan.options.timeout)
+                kind = "" if plan.options.process_group_backend else plan.accelerator
+                admission = Admission() if is_exempt else check_in(rendezvous, kind, wanted, plan.options.timeout)
                 if len(wanted) > 1 and admission.device is not None:
                     index = admission.device
                 with using_interface_of(admission.address):

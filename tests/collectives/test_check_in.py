@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.accelerators.cpu import CPU
 from rankwise.collectives.rendezvous import LONGEST_SUSPENSION
 from rankwise.collectives.torch_group import subgroup
 from tests.clusters.plans import plan_for
@@ -41,6 +42,20 @@ def test_ranks_that_disagree_on_the_world_size_are_all_refused():
 
 def test_two_claims_to_one_rank_are_refused_on_all_ranks():
     assert "2 processes claim to be rank 1" in refusals(like_torchrun(3, [0, 1, 1]))
+
+
+class Other(CPU):
+    name = "other"
+
+
+def join_on_what_there_is():
+    return rankwise.connect(strategy="ddp", accelerator=Other() if "OTHER" in os.environ else "cpu").launch(count_ranks)
+
+
+def test_ranks_on_different_types_of_device_are_refused():
+    first, second = like_torchrun(2)
+    for error in in_processes([first, second | {"OTHER": "1"}], join_on_what_there_is):
+        assert "same type of device, but rank 0 runs on cpu and rank 1 runs on other" in str(error)
 
 
 def train_until_the_stray_has_gone(strategy):

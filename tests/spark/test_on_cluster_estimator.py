@@ -38,7 +38,9 @@ def estimator(trainer_args=(), **arguments):
         {"strategy": "ddp"},
         {"strategy": "fsdp", "checkpoint_format": "sharded"},
         {"strategy": "deepspeed_stage_3"},
-        pytest.param({"strategy": "horovod"}, marks=pytest.mark.skipif(not find_spec("horovod"), reason="pass --horovod")),
+        pytest.param(
+            {"strategy": "horovod"}, marks=pytest.mark.skipif(not find_spec("horovod"), reason="pass --horovod")
+        ),
     ],
     ids=lambda flags: flags["strategy"],
 )

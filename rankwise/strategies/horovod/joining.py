@@ -87,7 +87,7 @@ def start_horovod(rendezvous: Rendezvous, timeout: float) -> None:
     before = {name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")}
     if not library.insists_on_mpi():
         _prepare_gloo(rendezvous, timeout)
-    _init(timeout)
+    _init(timeout + LONGEST_SUSPENSION)  # here the watchdog runs already, and keeps the time
     if rendezvous.layout.topology.world_size == 1:  # the caller goes on, and may start other jobs
         for name in [name for name in os.environ if name.startswith("HOROVOD_") and name not in before]:
             del os.environ[name]
@@ -141,5 +141,5 @@ def _serve_rendezvous(address: str) -> int:
 
 def _init(timeout: float) -> None:
     # Horovod gives up on a silent peer after 30 s. Our watchdog says which rank it was, so it should come first.
-    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + LONGEST_SUSPENSION))
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
     library.load().init()

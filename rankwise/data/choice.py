@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 from rankwise.context import RankContext
 from rankwise.data.indexed import IndexedReader
 from rankwise.data.inspection import Source, is_map_style, is_split_already, length_of
-from rankwise.data.purpose import Purpose
+from rankwise.data.purpose import Purpose, global_rows
 from rankwise.data.reader import Reader
 from rankwise.data.streams import StreamReader
 from rankwise.data.substitutes import follows_its_sampler
@@ -30,6 +30,8 @@ class _Facts(NamedTuple):
 def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader:
     """Collective."""
     options = context.options
+    if rows := global_rows(context, purpose):
+        _check_rebatchable(context, loader, rows)
     if not is_map_style(loader):
         splits = options.shard_streams and options.use_distributed_sampler and not is_split_already(loader)
         return (StreamReader if splits else Reader)(context, loader, purpose)
@@ -56,6 +58,42 @@ def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader
     reader = IndexedReader(context, loader, purpose, shared=shared)
     reader.common_rows = shared or (split_already and same_rows)
     return reader
+
+
+def _check_rebatchable(context: RankContext, loader: Any, rows: int) -> None:
+    """On one rank too, so that a script which runs there runs on any number."""
+    obstacle = _obstacle_to_rebatching(context, loader)
+    if obstacle is None and is_map_style(loader):
+        lengths = context.world.gather_objects(length_of(loader.dataset))
+        if len(set(lengths)) > 1:
+            obstacle = f"the ranks' datasets have {lengths} rows. Give every rank the whole dataset"
+    if obstacle is not None:
+        raise ConfigurationError(
+            f"global_batch_size={rows} has to make the batches itself, from the rows of the training loader, but "
+            f"{obstacle}, or drop global_batch_size."
+        )
+
+
+def _obstacle_to_rebatching(context: RankContext, loader: Any) -> str | None:
+    plain = "Pass a DataLoader with batch_size="
+    if not context.options.use_distributed_sampler:
+        return "use_distributed_sampler=False leaves loaders alone. Drop that"
+    if not isinstance(loader, DataLoader):
+        return f"a {type(loader).__name__} gives finished batches. {plain}"
+    if is_split_already(loader):
+        return "its sampler splits the data by rank already. Drop the DistributedSampler"
+    if not is_map_style(loader):
+        if loader.batch_size is None:
+            return f"with batch_size=None its stream gives finished batches. {plain}"
+        advice = "its dataset is a stream, which is left alone. Give all ranks the same one, with shard_streams=True"
+        return None if context.options.shard_streams else advice
+    if Source.of(loader).size is None:
+        return f"its own batch sampler, or batch_size=None, decides them. {plain} and, for the order, sampler="
+    if not getattr(loader, "in_order", True):
+        return "with in_order=False the batches of two steps may swap. Drop that"
+    if not follows_its_sampler(loader):
+        return f"{type(loader).__name__}.__iter__ does not take them from the batch sampler. {plain}"
+    return None
 
 
 def _facts_of(loader: DataLoader[Any], *, probe: bool) -> _Facts:

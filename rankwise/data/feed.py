@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from torch import Tensor
 
 from rankwise.context import RankContext
 from rankwise.data import positions, randomness
 from rankwise.data.choice import choose_reader
+from rankwise.data.counts import labels_in
 from rankwise.data.fillers import metrics_untouched
 from rankwise.data.inspection import epoch_takers, is_map_style, length_of
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Position, Reader
+from rankwise.data.splitting import MicroBatch
 from rankwise.errors import ConfigurationError
 
 Place = Callable[[Any], Any]
@@ -26,6 +30,11 @@ class Feed:
         """The weight of this rank's batch in a step's mean over ranks, where ranks get unequal batches."""
         self.gathered_rows: int | None = None
         """While ``training_step_end`` or its like runs on all of a replica's ranks alike: the rows of their batch."""
+        self.labels: Tensor | None = None
+        """Those of the latest batch, while it was still on the host."""
+        self.after_training_pass: Callable[[], None] | None = None
+        self._micro_batch: MicroBatch | None = None
+        self._open_evaluations = 0
         self._open_fillers = 0
         self.open_batches = 0
         """The evaluation batches in progress that are fillers, or that a replica shares."""
@@ -38,7 +47,8 @@ class Feed:
         self._evaluation_was_warm = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracks": [], "_open_fillers": 0, "open_batches": 0}  # open passes do not travel
+        closed = dict.fromkeys(("_open_evaluations", "_open_fillers", "open_batches"), 0)  # open passes do not travel
+        return vars(self) | closed | {"_tracks": [], "_micro_batch": None, "labels": None, "after_training_pass": None}
 
     def rebind(self, context: RankContext) -> None:
         """Positions outlive a launch, and its groups do not."""
@@ -47,9 +57,19 @@ class Feed:
             track.reader.context = context
 
     @property
+    def micro_batch(self) -> MicroBatch | None:
+        """Under ``global_batch_size``, the training batch in progress."""
+        return None if self._open_evaluations else self._micro_batch
+
+    @property
+    def batch_weight(self) -> float:
+        """What this rank's batch counts in a mean over the ranks."""
+        return self.batch_share * (1 if self.micro_batch is None else self.micro_batch.rows)
+
+    @property
     def has_no_rows(self) -> bool:
         """The current batch only keeps this rank in step."""
-        return self._open_fillers > 0 or self.batch_share == 0
+        return self._open_fillers > 0 or self.batch_weight == 0
 
     @property
     def is_filler(self) -> bool:
@@ -57,8 +77,27 @@ class Feed:
         return self.has_no_rows or (self.context.repeats_rows and self.open_batches > 0)
 
     @contextmanager
+    def training(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Around everything that is done with one training batch under ``global_batch_size``."""
+        self._micro_batch = micro_batch
+        try:
+            with nullcontext() if micro_batch.rows else metrics_untouched(lambda: not self._open_evaluations):
+                yield
+        finally:
+            self._micro_batch = None
+
+    @contextmanager
     def evaluating(self, *, filler: bool) -> Iterator[None]:
-        """Around everything that is done with one evaluation batch."""
+        """Around everything that is done with one evaluation batch, which may come in the middle of a training one."""
+        self._open_evaluations += 1
+        try:
+            with self._uncounted_if_repeated(filler=filler):
+                yield
+        finally:
+            self._open_evaluations -= 1
+
+    @contextmanager
+    def _uncounted_if_repeated(self, *, filler: bool) -> Iterator[None]:
         if not filler and self.context.replica.size == 1:
             yield
             return
@@ -114,8 +153,15 @@ class Feed:
                 # Whatever ran since load() ran before the saved batch in the unbroken run.
                 randomness.restore(self._random_at_batch, context.device)
                 self._random_at_batch = None
-        for batch in reader:
-            yield place(batch)
+        try:
+            for batch in reader:
+                self.labels, micro_batch = labels_in(batch), reader.cursor and reader.cursor.micro_batch
+                with self.training(micro_batch) if micro_batch else nullcontext():
+                    yield place(batch)
+        finally:
+            self.labels = None
+        if self.after_training_pass is not None:
+            self.after_training_pass()
 
     def _take_over_from_dropped(self, track: _Track) -> None:
         """A loop that builds a new loader each epoch goes on counting, and leaves no trail of old ones."""

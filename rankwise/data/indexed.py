@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from rankwise.data import randomness
 from rankwise.data.inspection import Source, has_own_iter, is_stateful, length_of, overlaid, samplers_in
 from rankwise.data.lockstep import CursorBatches, LoaderCursor
 from rankwise.data.order import Order, unseen
-from rankwise.data.purpose import Purpose, batch_split_for
+from rankwise.data.purpose import Purpose, batch_split_for, global_rows
 from rankwise.data.reader import Position, Reader
-from rankwise.data.splitting import BatchSplit
+from rankwise.data.splitting import BatchSplit, RankBatch
 from rankwise.data.substitutes import SamplerOverride, indices_of, split_copy
 
 
@@ -34,13 +35,13 @@ class IndexedReader(Reader):
         super().__init__(context, loader, purpose)
         self._shared = shared
         self.kind = "shared" if shared else "own"
-        if shared and context.world_size > 1:
+        if shared and (context.world_size > 1 or global_rows(context, purpose)):
             split = split_copy(loader, context, purpose)
             self._loader = lambda: split
         source = Source.of(loader)
         self._attribute, self._outer, self._rows = source.attribute, source.outer, length_of(loader.dataset)
         self._override = SamplerOverride(getattr(self.loader, source.attribute))
-        self._issued: deque[tuple[_Place, Any, bool]] = deque()
+        self._issued: deque[tuple[_Place, Any, RankBatch]] = deque()
         self.common_rows = shared
         """Whether an index means the same row on every rank."""
 
@@ -50,6 +51,10 @@ class IndexedReader(Reader):
 
     def _batch_split(self, *, split: bool) -> BatchSplit:
         return batch_split_for(self.context, self.purpose, self._source.size, self._source.drop_last, split=split)
+
+    @property
+    def batches_a_step(self) -> int:
+        return self._batch_split(split=self._shared).batches_a_step
 
     def _order(self) -> Order:
         collective = self.context.world if self._shared else None
@@ -86,7 +91,7 @@ class IndexedReader(Reader):
         self, start: Callable[[], tuple[Order, int]], batch_split: BatchSplit, *, resumed_at: int | None
     ) -> Iterator[Any]:
         source, override, loader, first = self._source, self._override, self.loader, self.cursor
-        issued: deque[tuple[_Place, Any, bool]] = deque()
+        issued: deque[tuple[_Place, Any, RankBatch]] = deque()
 
         def indices(order: Order, begin: int) -> Iterator[Any]:
             used = begin
@@ -94,7 +99,7 @@ class IndexedReader(Reader):
                 used += rank_batch.used
                 chosen = indices_of(source, rank_batch)
                 if used > (resumed_at or 0) or self.cursor is not first:  # else the loader is skipping ahead
-                    issued.append((_Place(order, begin, used), chosen, rank_batch.filler))
+                    issued.append((_Place(order, begin, used), chosen, rank_batch))
                 yield chosen
 
         def with_override(action: Callable[[], Any]) -> Any:
@@ -127,14 +132,19 @@ class IndexedReader(Reader):
 
     def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
         if self._issued:
-            cursor.place, cursor.indices, cursor.filler = self._issued.popleft()
+            cursor.place, cursor.indices, rank_batch = self._issued.popleft()
+            cursor.filler, cursor.micro_batch = rank_batch.filler, rank_batch.micro_batch
         return batch
 
     # Position.
 
     @property
     def layout(self) -> list[int]:
-        return [self.context.data_replica[1], self._source.size or 1]
+        rows = global_rows(self.context, self.purpose)
+        return [self.context.data_replica[1], self._source.size or 1, *([rows] if rows else [])]
+
+    def _without_rows(self, cursor: LoaderCursor, rows: int) -> LoaderCursor:
+        return replace(cursor, place=cursor.place._replace(used=cursor.place.used - rows))
 
     def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
         place = cursor.place
@@ -197,7 +207,7 @@ class IndexedReader(Reader):
         if not unchanged:
             units = length_of(self._source.sampler) if length_of(self) is not None else None
             steps = (
-                used // batch_split.stride
+                used // batch_split.stride * batch_split.batches_a_step
                 if units is None
                 else batch_split.steps(units) - batch_split.steps(max(0, units - used))
             )

@@ -15,6 +15,7 @@ from rankwise.containers import map_leaves
 from rankwise.context import RankContext
 from rankwise.data.inspection import is_map_style
 from rankwise.data.purpose import Purpose
+from rankwise.data.splitting import MicroBatch
 
 
 @dataclass(kw_only=True, eq=False)
@@ -24,6 +25,7 @@ class LoaderCursor:
     steps: int = 0
     """Batches since the start of the pass."""
     filler: bool = False
+    micro_batch: MicroBatch | None = None
     resumed: bool = False
     """It is where a checkpoint left off, inside a pass."""
     ended: bool = False

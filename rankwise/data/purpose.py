@@ -5,13 +5,18 @@ from __future__ import annotations
 import enum
 
 from rankwise.context import RankContext
-from rankwise.data.splitting import BatchSplit, Tail
+from rankwise.data.splitting import BatchSplit, GlobalBatchSplit, Tail
 
 
 class Purpose(enum.Enum):
     TRAIN = enum.auto()
     EVALUATE = enum.auto()
     PREDICT = enum.auto()
+
+
+def global_rows(context: RankContext, purpose: Purpose) -> int | None:
+    """The rows of one step, where the loader's batch size does not decide them."""
+    return context.options.global_batch_size if purpose is Purpose.TRAIN else None
 
 
 def batch_split_for(
@@ -24,4 +29,6 @@ def batch_split_for(
         tail = Tail.DROP if drop_last else Tail.PAD
     else:
         tail = Tail.WHOLE_DROP if drop_last else Tail.EXACT
+    if rows := global_rows(context, purpose):
+        return GlobalBatchSplit(index=index, count=parts, size=size or 1, tail=tail, rows=rows)
     return BatchSplit(index=index, count=parts, size=size or 1, tail=tail)

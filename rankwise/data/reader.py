@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -78,6 +79,11 @@ class Reader:
     @property
     def is_warm(self) -> bool:
         return bool(getattr(self.loader, "persistent_workers", False)) and (self.cursor is not None or self.was_warm)
+
+    @property
+    def batches_a_step(self) -> int:
+        """How many ``global_batch_size`` puts into one optimizer step."""
+        return 1
 
     def agree_on_length(self) -> None:
         """Collective."""
@@ -230,6 +236,10 @@ class Reader:
     def position(self, point: Point, *, epoch_over: bool = False) -> Position:
         """This rank's position, in a form that ``weights_only`` loads."""
         cursor = point.cursor
+        if cursor is not None and cursor.micro_batch is not None and not cursor.micro_batch.is_last:
+            # Gradients are not saved, so the step's rows come again.
+            start = replace(cursor, steps=cursor.steps - cursor.micro_batch.index - 1, resumed=True, state=None)
+            point = Point(cursor := self._without_rows(start, cursor.micro_batch.used))
         position: Position = {
             "kind": self.kind,
             "index": self.context.data_replica[0],
@@ -244,6 +254,10 @@ class Reader:
             ahead = [randomness.encode(state) for state in point.ahead]
             position["pass"] = {"steps": cursor.steps, "ahead": ahead, **self._describe(cursor)}
         return position
+
+    def _without_rows(self, cursor: LoaderCursor, rows: int) -> LoaderCursor:
+        """The cursor as if its latest ``rows`` were not used up."""
+        return cursor
 
     def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
         return {"origin": [randomness.encode(state) for state in cursor.place or []]}

@@ -22,6 +22,24 @@ class Tail(enum.Enum):
     """The same without the short batch."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MicroBatch:
+    """One rank's batch, as a part of an optimizer step of ``global_batch_size`` rows."""
+
+    rows: int
+    """0 for a filler."""
+    index: int
+    count: int
+    """The batches that each rank runs in this step."""
+    step_rows: int
+    used: int
+    """The rows of this step that all ranks together have taken, up to and including this batch."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
 class RankBatch(NamedTuple):
     """One rank's units for one step."""
 
@@ -29,6 +47,7 @@ class RankBatch(NamedTuple):
     used: int
     """How many units of the global order the step uses up."""
     filler: bool = False
+    micro_batch: MicroBatch | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +62,11 @@ class BatchSplit:
     @property
     def stride(self) -> int:
         return self.size * self.count
+
+    @property
+    def batches_a_step(self) -> int:
+        """How many batches each rank makes of one stride."""
+        return 1
 
     def steps(self, units: int) -> int:
         """How many batches each rank gets from an order of that many units."""
@@ -85,6 +109,49 @@ class BatchSplit:
     def _own_or_filler(self, units: Sequence[Any], each: int) -> RankBatch:
         own = self._own(units, each)
         return RankBatch(own or units[:each], len(units), filler=not own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalBatchSplit(BatchSplit):
+    """``rows`` a step on any number of ranks, in batches of at most ``size``. No row repeats, except in a filler."""
+
+    rows: int
+
+    @property
+    def stride(self) -> int:
+        return self.rows
+
+    @property
+    def batches_a_step(self) -> int:
+        return self._batches_for(self.rows)
+
+    def _batches_for(self, rows: int) -> int:
+        return -(-rows // (self.size * self.count))
+
+    def steps(self, units: int) -> int:
+        full, rest = divmod(units, self.rows)
+        return full * self.batches_a_step + (0 if self.tail is Tail.DROP else self._batches_for(rest))
+
+    def batches(self, take: Callable[[int], Sequence[Any]]) -> Iterator[RankBatch]:
+        while len(units := take(self.rows)) == self.rows:
+            yield from self._deal(units)
+        if units and self.tail is not Tail.DROP:
+            yield from self._deal(units)
+
+    def _deal(self, units: Sequence[Any]) -> Iterator[RankBatch]:
+        """Evenly over all ranks' batches, so that none is much smaller than the others."""
+        count = self._batches_for(len(units))
+        each, extra = divmod(len(units), count * self.count)
+
+        def start(place: int) -> int:
+            return place * each + min(place, extra)
+
+        for index in range(count):
+            first = index * self.count
+            own = units[start(first + self.index) : start(first + self.index + 1)]
+            used = start(first + self.count)
+            micro_batch = MicroBatch(rows=len(own), index=index, count=count, step_rows=len(units), used=used)
+            yield RankBatch(own or units[:1], used - start(first), not own, micro_batch)
 
 
 def _rows_in(unit: Any) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from rankwise.context import RankContext
 from rankwise.data import lockstep, randomness
 from rankwise.data.inspection import is_stateful, length_of
 from rankwise.data.lockstep import CursorBatches, LoaderCursor
-from rankwise.data.purpose import Purpose, batch_split_for
+from rankwise.data.purpose import Purpose, batch_split_for, global_rows
 from rankwise.data.reader import Position, Reader
-from rankwise.data.splitting import BatchSplit, RankBatch
+from rankwise.data.splitting import BatchSplit, GlobalBatchSplit, MicroBatch, RankBatch
+from rankwise.errors import ConfigurationError
 
 _WHOLE = "all"
 
@@ -31,6 +33,7 @@ class StreamBatch(NamedTuple):
     """Which worker's stream it is from, where workers have streams of their own."""
     used: int
     first_digest: int | None
+    micro_batch: MicroBatch | None
 
 
 class _WatchedInfo:
@@ -150,7 +153,7 @@ class _RankBatches:
     def _entry(self, rank_batch: RankBatch, name: str, first_digest: int | None) -> Iterator[Any]:
         rows = list(rank_batch.units) if self._part.batched else rank_batch.units[0]
         if self._part.annotated:
-            yield StreamBatch(rows, rank_batch.filler, name, rank_batch.used, first_digest)
+            yield StreamBatch(rows, rank_batch.filler, name, rank_batch.used, first_digest, rank_batch.micro_batch)
         elif not rank_batch.filler:
             yield rows
 
@@ -206,6 +209,10 @@ class StreamReader(Reader):
     def shown(self) -> Any:
         return self._shown
 
+    @property
+    def batches_a_step(self) -> int:
+        return self._batch_split.batches_a_step
+
     def _iterate(self, overlay: dict[str, Any], *, resumed: bool = False) -> Iterator[Any]:
         if isinstance(self._shown, DataLoader):  # Lightning sets its seeding function on the loader that it was shown
             overlay = overlay | {"worker_init_fn": partial(_init_worker, self._shown.worker_init_fn), "in_order": True}
@@ -218,7 +225,13 @@ class StreamReader(Reader):
 
     def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
         self._used = cursor.used = self._used | {batch.stream: self._used.get(batch.stream, 0) + batch.used}
-        cursor.filler, self._first_digest = batch.filler, batch.first_digest
+        cursor.filler, cursor.micro_batch, self._first_digest = batch.filler, batch.micro_batch, batch.first_digest
+        if batch.stream != _WHOLE and isinstance(self._batch_split, GlobalBatchSplit):
+            raise ConfigurationError(
+                f"global_batch_size={self._batch_split.rows} takes each step's rows from one stream, but this "
+                f"{type(self._part.stream).__name__} splits itself among {self._workers} loader workers. "
+                "Let rankwise do that, by not asking get_worker_info(), or pass num_workers=1."
+            )
         return batch.batch
 
     def _compare(self, batches: CursorBatches) -> CursorBatches:
@@ -237,7 +250,11 @@ class StreamReader(Reader):
 
     @property
     def layout(self) -> list[int]:
-        return [self._batch_split.count, self._batch_split.size, self._workers]
+        rows = global_rows(self.context, self.purpose)
+        return [self._batch_split.count, self._batch_split.size, self._workers, *([rows] if rows else [])]
+
+    def _without_rows(self, cursor: LoaderCursor, rows: int) -> LoaderCursor:
+        return replace(cursor, used={name: used - rows for name, used in (cursor.used or {}).items()})
 
     def _describe(self, cursor: LoaderCursor) -> dict[str, Any]:
         return super()._describe(cursor) | {"skipped": self._skipped, "used": cursor.used}
@@ -274,4 +291,4 @@ class StreamReader(Reader):
             self._memory.restore_all(first.place[-1])
             iterator = chain(list(islice(iterator, 1)), iterator)  # skips now, in the saved random state
         self._go_on(iterator, first, ())
-        return sum(self._used.values()) // self._batch_split.stride
+        return sum(self._used.values()) // self._batch_split.stride * self.batches_a_step

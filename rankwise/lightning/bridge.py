@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.files import PathLike
 from rankwise.containers import to_device
+from rankwise.data.counts import labels_in
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.checkpoints import Checkpoints
 from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization import optimizers as stock
 from rankwise.lightning.internals.optimization.gradients import GradientHooks
+from rankwise.lightning.internals.optimization.losses import ReturnedLoss, refuse_returned_count
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.lightning.launcher import TrainerLauncher
 from rankwise.lightning.precision import PrecisionBridge
@@ -36,6 +38,7 @@ class Bridge(RankBridge):
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         super().__init__(core, namespace)
         self._hooks = GradientHooks(namespace, core)
+        self.returned_loss = ReturnedLoss()
         self.precision_plugin = PrecisionBridge(core, namespace)
         self.checkpoints = Checkpoints(core, namespace)
         self.launcher = TrainerLauncher(core, namespace, self.checkpoints)
@@ -99,7 +102,7 @@ class Bridge(RankBridge):
 
     def setup(self, trainer: Trainer) -> None:
         module = self._lightning_module
-        workload = stock.workload_of(trainer, module)
+        workload = stock.workload_of(trainer, module, self.core.context)
         self.accelerator.setup(trainer)
         self.core.attach(module, lambda: self._configure_optimizers() if workload.training else [], workload)
         if workload.training:
@@ -157,6 +160,7 @@ class Bridge(RankBridge):
         if self._lightning_module is None:
             return to_device(batch, device)
         share = self.core.take_share(batch) if self.core.attached else batch
+        self.core.feed.labels = labels_in(share) if self.core.attached and self.core.workload.training else None
         return stock.transfer_batch(self._lightning_module, share, device, dataloader_idx)
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -169,7 +173,11 @@ class Bridge(RankBridge):
         return self.core.forward(whole_step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step("training_step", args, kwargs)
+        outputs = self._step("training_step", args, kwargs)
+        if not self._lightning_module.automatic_optimization:
+            refuse_returned_count(outputs)
+            return outputs
+        return self.returned_loss.note(outputs, self.core.context, lambda: None)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step("validation_step", args, kwargs)
@@ -186,7 +194,12 @@ class Bridge(RankBridge):
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module = self._lightning_module
         self._hooks.call(module, "on_before_backward", closure_loss)
-        self.core.stepper.backward(closure_loss, lambda loss: module.backward(loss, *args, **kwargs))
+        self.core.stepper.backward(
+            closure_loss,
+            lambda loss: module.backward(loss, *args, **kwargs),
+            mean_over=kwargs.pop("mean_over", self.returned_loss.mean_over),
+            divided_by=module.trainer.accumulate_grad_batches,
+        )
         self._hooks.after_backward(module)
         return closure_loss.detach()
 

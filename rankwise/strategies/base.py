@@ -241,14 +241,24 @@ class Strategy(Engine):
         """The outputs for the loader's whole batch, with gradients, where ranks split it (``ddp2``, ``dp``)."""
         return outputs
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Use in place of ``loss.backward(**kwargs)``."""
+    @property
+    def is_accumulating(self) -> bool:
+        """True during a batch after which ``global_batch_size`` waits for more rows: ``step`` then changes nothing."""
+        return self.feed.micro_batch is not None and not self.feed.micro_batch.is_last
+
+    def backward(self, loss: Tensor | None, *, mean_over: float | Tensor | None = None, **kwargs: Any) -> None:
+        """Use in place of ``loss.backward(**kwargs)``.
+
+        ``mean_over`` is how many items the loss is a mean of. The step is then a mean over the items of all ranks and
+        all backward passes, so do not divide the loss. 0, or None for the loss, skips this rank's batch.
+        """
         if not (self.attached and self.workload.training):
             raise ConfigurationError(
                 "strategy.backward() was called with no model in training. "
                 "Call strategy.setup(make_model, make_optimizer) first, inside the launch."
             )
-        self.stepper.backward(loss, lambda scaled: scaled.backward(**kwargs))
+        with self.accumulate(self.is_accumulating):
+            self.stepper.backward(loss, lambda scaled: scaled.backward(**kwargs), mean_over=mean_over)
 
     def step(
         self,
@@ -268,6 +278,9 @@ class Strategy(Engine):
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if limit is not None and not limit > 0:
                 raise ConfigurationError(f"{name}={limit!r} is not above 0. Pass None to turn clipping off.")
+        if self.is_accumulating:
+            with self.accumulate():
+                return self.stepper.pass_over(closure)
         clip = partial(self.stepper.clip, optimizer, norm=clip_norm, value=clip_value)
         loss = self.stepper.update(optimizer, closure, clip)
         optimizer.zero_grad()

@@ -7,7 +7,8 @@ from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.data.prediction import Prediction
 from rankwise.lightning.internals.metrics import exchanges
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.internals.optimization import optimizers
+from rankwise.lightning.internals.optimization import losses, optimizers
+from rankwise.lightning.internals.optimization.global_batch import GlobalBatch
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.preemption import signals
 from rankwise.lightning.internals.stock_types import Trainer
@@ -25,6 +26,9 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
     loaders = Loaders(trainer, namespace, feed, patches)
     patches.set(trainer.strategy, "loaders", loaders)
     if trainer.state.fn == "fit":
+        losses.install(trainer, patches)
+        if context.options.global_batch_size:
+            GlobalBatch(trainer, feed, patches)
         loaders.before_first_pass = Resume(trainer, namespace, feed, patches).hold
     if context.world_size > 1:
         namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do

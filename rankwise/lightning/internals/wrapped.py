@@ -9,7 +9,7 @@ WRAPPED: dict[str, dict[str, str]] = {
         "run": "resume stopping signals",
         "reset": "resume",
         "setup_data": "loaders",
-        "_load_combined_loader_states": "loaders",
+        "_load_combined_loader_states": "loaders global_batch",
         "on_run_start": "resume stopping",
         "on_advance_start": "progress resume stopping",
         "on_advance_end": "progress stopping signals",
@@ -17,11 +17,12 @@ WRAPPED: dict[str, dict[str, str]] = {
     "loops._TrainingEpochLoop": {
         "reset": "resume",
         "on_run_start": "resume",
-        "advance": "progress",
+        "advance": "global_batch progress",
         "on_advance_end": "progress signals",
-        "_should_check_val_fx": "stopping resume",
+        "_should_check_val_fx": "global_batch stopping resume",
         "_broadcast_sigterm_tensor": "signals",
     },
+    "loops.optimization._AutomaticOptimization": {"run": "losses"},
     "loops._EvaluationLoop": {
         "run": "progress stopping validation signals",
         "setup_data": "loaders validation",
@@ -50,6 +51,7 @@ WRAPPED: dict[str, dict[str, str]] = {
     },
     "trainer.connectors.data_connector._DataLoaderSource": {"dataloader": "loaders"},
     "trainer.connectors.logger_connector._LoggerConnector": {
+        "on_batch_start": "global_batch",
         "update_train_step_metrics": "stopping",
         "update_eval_step_metrics": "exchanges",
         "epoch_end_reached": "exchanges",

@@ -1,14 +1,16 @@
 """Splitting a batch by rows, and joining the outputs again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from rankwise.collectives import Collective
 from rankwise.containers import map_leaves
+from rankwise.data.counts import checked_count
 from rankwise.errors import ConfigurationError
 
 _PLAIN = (str, bytes, int, float)
@@ -45,6 +47,8 @@ class Split:
 
     def join(self, outputs: Any, node: Collective) -> Any:
         """Collective: what one device would have made of the whole batch, with gradients."""
+        if isinstance(outputs, Mapping) and outputs.get("mean_over") is not None:
+            outputs = self._ready_to_join(outputs, node)
         own = _leaves(outputs, _is_output)
         sketches = node.gather_objects([_sketch(leaf) for leaf in own])
         if any(len(other) != len(own) for other in sketches):
@@ -54,6 +58,17 @@ class Split:
             )
         joined = iter([self._join(leaf, parts, node) for leaf, *parts in zip(own, *sketches, strict=True)])
         return map_leaves(lambda _: next(joined), outputs, _is_output)
+
+    def _ready_to_join(self, outputs: Mapping[str, Any], node: Collective) -> dict[str, Any]:
+        """Joining takes a mean by rows. Make that the mean of the loss by its counts, and their sum."""
+        rows = self.counts[node.rank]
+        count = torch.zeros((), device=node.device) + checked_count(outputs["mean_over"]) * bool(rows)
+        total = node.reduce(count.float(), "sum")
+        ready = {**outputs, "mean_over": total}
+        if isinstance(loss := outputs.get("loss"), Tensor) and not loss.dim():
+            weight = count / (total + (total == 0)) * (self.rows / max(rows, 1))
+            ready["loss"] = torch.where(count == 0, 0, loss * weight.to(loss.dtype))
+        return ready
 
     def _join(self, leaf: Any, parts: Sequence[Any], node: Collective) -> Any:
         if isinstance(leaf, Tensor):
@@ -89,6 +104,11 @@ class Split:
         if not tensor.is_floating_point():
             return torch.stack([stacked[rank] for rank in real]).sum()
         return torch.stack([stacked[rank] * (self.counts[rank] / self.rows) for rank in real]).sum()
+
+
+def is_gather(node: Node) -> bool:
+    """Whether ``node`` is the backward of ``Collective.all_gather``."""
+    return isinstance(getattr(node, "collective", None), Collective)
 
 
 def _is_column(value: Any) -> bool:

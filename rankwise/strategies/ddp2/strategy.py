@@ -14,7 +14,8 @@ from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.data.fillers import metrics_untouched
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp import DDP
-from rankwise.strategies.ddp2.rows import Split
+from rankwise.strategies.ddp2.rows import Split, is_gather
+from rankwise.strategies.graph import nodes_behind
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class DDP2(DDP):
 
     needs = replace(DDP.needs, distributed_type="ddp2")
     _split: Split | None = None
+    _has_gathered = False
 
     def __init__(self, *, find_unused_parameters: bool | None = None, **options: Any) -> None:
         if find_unused_parameters is None:
@@ -56,6 +58,7 @@ class DDP2(DDP):
             self.feed.batch_share = ranks_a_node
             return batch
         batch = node.broadcast(batch)  # datasets and collate functions may draw random numbers
+        self._has_gathered = False
         self._split = split = Split.of(batch, node.size)
         self.feed.batch_share = split.counts[node.rank] / split.rows * ranks_a_node
         return split.share(batch, node.rank)
@@ -69,6 +72,7 @@ class DDP2(DDP):
                 "strategy.gather_outputs() joins the outputs for the latest batch, and none has been split. "
                 "Take batches from strategy.shard(loader)."
             )
+        self._has_gathered = True
         return cast(T, self._split.join(outputs, node))
 
     def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
@@ -83,11 +87,13 @@ class DDP2(DDP):
         finally:
             feed.batch_share, feed.gathered_rows = share, None
 
-    def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        # Right for a loss over this rank's rows, and for one over the node's: there the gather's backward sums the
-        # ranks' gradients, and a node's shares add up to its weight in DDP's mean.
-        share = self.feed.batch_share
-        super().run_backward(loss if share == 1 else loss * share, differentiate)
+    def share_of_count(self, loss: Tensor) -> float:
+        # Losses are weighted by feed.batch_share. That suits one over the node's rows too: the gather's backward sums
+        # the ranks' gradients, and a node's shares add up to its weight. So there a count is shared out as well.
+        if self._split is None or not (self._has_gathered and any(map(is_gather, nodes_behind(loss)))):
+            return super().share_of_count(loss)
+        is_filler = self.feed.micro_batch is not None and not self.feed.micro_batch.rows
+        return 0.0 if is_filler else self._split.counts[self.context.replica.rank] / self._split.rows
 
 
 class DP(DDP2):

@@ -68,7 +68,9 @@ class Loaders:
         context = self._feed.context
         # A state that stock Lightning saved fits only the loader's own sampler.
         as_it_is = context.world_size == 1 and self._trainer.fit_loop._combined_loader_states_to_load
-        reader = (Reader if as_it_is else choose_reader)(context, loader, self._purpose)
+        reader = (Reader if as_it_is and not context.options.global_batch_size else choose_reader)(
+            context, loader, self._purpose
+        )
         self._made.append(reader)
         self.before_first_pass(reader)
         if reader.shown is not loader:

@@ -98,7 +98,7 @@ class MetricSync:
             if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
                 self._shared[key] = _describe(key, fx, item.meta)
         if is_tensor and options["on_step"] and (logged := self._shared.get(key)):
-            weight = self._feed.batch_share if batch_size is None else batch_size
+            weight = self._feed.batch_weight if batch_size is None else batch_size
             self._this_step[logged] = Contribution(item._forward_cache, logged.reduce_fx, weight)
 
     def _read(self, item: Any, on_step: bool) -> Any:

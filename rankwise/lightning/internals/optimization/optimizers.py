@@ -10,24 +10,32 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from rankwise.containers import tensors_in
+from rankwise.context import RankContext
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.strategies import Workload
 
 
-def workload_of(trainer: Trainer, module: LightningModule) -> Workload:
+def workload_of(trainer: Trainer, module: LightningModule, context: RankContext | None = None) -> Workload:
+    """``context`` is a rank's. Before the launch, the loader is not at hand."""
     by_value = trainer.gradient_clip_algorithm == "value"
     limit = trainer.gradient_clip_val or None
     return Workload(
         training=trainer.state.fn == "fit",
         manual=not module.automatic_optimization,
-        accumulation=trainer.accumulate_grad_batches,
+        accumulation=_accumulation(trainer, context),
         clip_norm=None if by_value else limit,
         clip_value=limit if by_value else None,
         batch_size=partial(_batch_size, trainer),
         total_steps=partial(_total_steps, trainer),
     )
+
+
+def _accumulation(trainer: Trainer, context: RankContext | None) -> int:
+    if context is not None and (rows := context.options.global_batch_size) and (batch_size := _batch_size(trainer)):
+        return math.ceil(rows / (batch_size * context.data_replica[1]))
+    return int(trainer.accumulate_grad_batches)
 
 
 def _batch_size(trainer: Trainer) -> int | None:

@@ -1,0 +1,279 @@
+"""How much each rank's loss counts in a step, agreed among the ranks before each backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankwise.data.counts import Count, Labels, checked_count
+from rankwise.data.splitting import MicroBatch
+from rankwise.diagnostics.activity import operation
+from rankwise.errors import ConfigurationError
+from rankwise.strategies.engine import Engine
+from rankwise.strategies.gradients import parameters_of
+from rankwise.strategies.graph import may_reach_parameters
+from rankwise.strategies.weighted_mean import WeightedMean, power_of_two_near
+
+_LABELS_WARNING = (
+    "The batches of one optimizer step hold unequal numbers of labels other than -100, and each batch's loss gets the "
+    "same weight. If the loss is a mean over those labels, the update is not that of one process with the whole "
+    "batch. Say what it is a mean of:\n    {line}\nwith n = (labels != -100).sum(), or (labels[:, 1:] != -100).sum() "
+    "for a model that shifts its labels, as causal language models do."
+)
+
+
+class Weighing(NamedTuple):
+    """One backward pass, as the ranks have agreed on it."""
+
+    weight: Count
+    """Of this rank's loss."""
+    counts_nothing: Tensor | bool
+    with_graph: list[int]
+    """The ranks whose loss reaches a parameter. Empty also if no rank has anything to count."""
+    without_graph: list[int]
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others. Numbers and flags, so that all travel as one short vector."""
+
+    items: float
+    count_is_on_gpu: float
+    gave_count: float
+    has_graph: float
+    syncing: float
+    called_backward: float
+    holds_gradients: float
+    labels_kept: float
+    labels_ignored: float
+
+
+@dataclass(kw_only=True)
+class _Step:
+    """The backward passes since the latest optimizer step."""
+
+    mean: WeightedMean
+    counts_given: bool | None = None
+    """None while every batch was skipped."""
+    has_gradients: bool = False
+    micro_batch: MicroBatch | None = None
+    labels: Labels | None = None
+
+
+class LossWeights:
+    """Without ``mean_over``, ranks weigh alike, or by their rows where those differ, and micro-batches add up."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._step: _Step | None = None
+        self._previous_total: Count = 0.0
+        self._weighed: MicroBatch | None = None
+
+    def trained(self) -> list[Tensor]:
+        return list(dict.fromkeys(each for optimizer in self._engine.optimizers for each in parameters_of(optimizer)))
+
+    def weigh(self, loss: Tensor | None, mean_over: object, divided_by: int) -> Weighing:
+        """Collective. A ``loss`` of None skips the batch. The loop has divided the loss by ``divided_by``."""
+        engine = self._engine
+        count = self._own_count(loss, mean_over)
+        given = mean_over is not None
+        # A loss without a graph that is not skipped goes the usual way, to torch's own error.
+        has_graph = loss is not None and (
+            may_reach_parameters(loss, self.trained) if loss.requires_grad else isinstance(count, Tensor) or count > 0
+        )
+        own = self._report(count, given=given, has_graph=has_graph, called_backward=True)
+        # Where users accumulate plain losses by hand, ranks may do so unequally often.
+        by_hand = engine.workload.user_calls_backward and engine.feed.micro_batch is None
+        if by_hand and not (engine.syncing or given or loss is None or engine.backward_communicates):
+            self._join_step([own]).counts_given = False
+            return Weighing(count, count == 0, [engine.rank] * has_graph, [engine.rank] * (not has_graph))
+        return self._agree(count, self._exchange(own), divided_by)
+
+    def weigh_absence(self) -> Weighing | None:
+        """Collective, for a rank that comes to the step without a synchronising backward pass. None if all do."""
+        share = 0.0 if self._step is not None and self._step.counts_given else self._engine.feed.batch_share
+        reports = self._exchange(self._report(share, given=False, has_graph=False, called_backward=False))
+        return self._agree(share, reports, 1) if any(each.called_backward for each in reports) else None
+
+    def make_exact(self) -> None:
+        """Divide by the total so far. Call it on averaged gradients."""
+        if self._step is not None and self._step.mean.passes:
+            self._step.mean.divide_by(self._step.mean.total)
+
+    def is_skipped(self) -> bool:
+        """Whether no rank had anything to count in any of this step's batches."""
+        step = self._step
+        return step is not None and (step.counts_given is None or (step.counts_given and not step.mean.read_total()))
+
+    def end_step(self) -> None:
+        if self._step is not None and self._step.mean.passes:
+            self._previous_total = self._step.mean.total
+        self._step = None
+
+    def require_backward(self) -> None:
+        """``global_batch_size`` weighs each batch in ``backward``, so none may go round it."""
+        feed = self._engine.feed
+        if feed.micro_batch is not None and feed.micro_batch is not self._weighed:
+            raise ConfigurationError(
+                "global_batch_size is set, and the optimizer was stepped for a batch whose loss it has not weighed. "
+                "Call strategy.backward(loss) or self.manual_backward(loss) for each, with mean_over=0 to skip it."
+            )
+
+    # This rank's part.
+
+    def _own_count(self, loss: Tensor | None, mean_over: object) -> Count:
+        engine, feed = self._engine, self._engine.feed
+        self._weighed = micro_batch = feed.micro_batch
+        if micro_batch is None and (size := engine.plan.options.global_batch_size):
+            raise ConfigurationError(
+                f"global_batch_size={size} is set, but backward was called outside a training batch. "
+                "Call it inside `for batch in strategy.shard(loader):`, or in training_step."
+            )
+        if loss is None:
+            return 0.0
+        if mean_over is None:
+            return feed.batch_weight
+        count, share = checked_count(mean_over), engine.share_of_count(loss)
+        return count * share if share else 0.0
+
+    def _report(self, count: Count, *, given: bool, has_graph: bool, called_backward: bool) -> _Report:
+        engine = self._engine
+        looks = not given and _LABELS_WARNING not in engine.context.warned
+        labels = Labels.of(engine.feed.labels if looks else None)
+        return _Report(
+            items=0.0 if isinstance(count, Tensor) else count,
+            count_is_on_gpu=isinstance(count, Tensor),
+            gave_count=given,
+            has_graph=has_graph,
+            syncing=engine.syncing,
+            called_backward=called_backward,
+            holds_gradients=self._step is not None and engine.gradients.exist(self.trained()),
+            labels_kept=labels.kept,
+            labels_ignored=labels.ignored,
+        )
+
+    def _exchange(self, own: _Report) -> list[_Report]:
+        world = self._engine.collective
+        if world.size == 1:
+            return [own]
+        with operation("backward", sealed=True):
+            rows = world.all_gather(torch.tensor(own, dtype=torch.float64, device="cpu"))
+        return [_Report(*row) for row in rows.tolist()]
+
+    # What all ranks conclude alike.
+
+    def _agree(self, count: Count, reports: list[_Report], divided_by: int) -> Weighing:
+        engine = self._engine
+        if any(each.gave_count and each.items + each.count_is_on_gpu for each in reports):
+            reports = [each if each.called_backward else each._replace(items=0.0) for each in reports]
+            count = count if reports[engine.rank].called_backward else 0.0
+        step = self._join_step(reports)
+        counting = [each for each in reports if each.items or each.count_is_on_gpu]
+        ranks = range(len(reports))
+        with_graph = [rank for rank in ranks if reports[rank].has_graph and counting]
+        without_graph = [rank for rank in ranks if rank not in with_graph]
+        if not counting:
+            return Weighing(0.0, True, with_graph, without_graph)
+        micro_batch, previous_batch = engine.feed.micro_batch, step.micro_batch
+        step.micro_batch = micro_batch
+        step.counts_given = bool(counting[0].gave_count)
+        total: Count = sum(each.items for each in reports)
+        if step.counts_given:
+            if any(each.count_is_on_gpu for each in reports):
+                total = self._sum_on_gpu(count)
+            self._add_items(step.mean, total, divided_by if micro_batch is None else micro_batch.count)
+        elif micro_batch is not None:
+            if micro_batch is not previous_batch:  # several losses of one batch add up
+                step.mean.add(total)
+            step.mean.start_with(micro_batch.step_rows * len(reports) / engine.data_replica[1])
+        else:
+            return Weighing(count * len(reports) / total, count == 0, with_graph, without_graph)
+        weight = step.mean.weight_of(count) * (len(reports) * divided_by)
+        return Weighing(weight, count == 0, with_graph, without_graph)
+
+    def _sum_on_gpu(self, count: Count) -> Tensor:
+        world = self._engine.collective
+        total = torch.zeros((), dtype=torch.float64, device=world.device) + count
+        world.reduce_(total, "sum")
+        return total
+
+    def _add_items(self, mean: WeightedMean, items: Count, expected_passes: int) -> None:
+        engine, was_exact = self._engine, mean.is_exact
+        mean.add(items)
+        likely = mean.total if engine.syncing else mean.total * max(expected_passes / mean.passes, 1.0)
+        if engine.precision.compute_dtype is not torch.float16:
+            mean.start_with(likely)
+        elif engine.gradients.edits_while_accumulating or (was_exact and engine.syncing):
+            mean.divide_by(likely)  # float16 has no room for a first batch that is unlike the others
+        else:
+            mean.start_with(power_of_two_near(likely, self._previous_total))
+
+    def _join_step(self, reports: list[_Report]) -> _Step:
+        """The step that this pass belongs to, which it must fit."""
+        engine, step = self._engine, self._step
+        was_zeroed = step is not None and step.has_gradients and not any(each.holds_gradients for each in reports)
+        if step is not None and (micro_batch := engine.feed.micro_batch) is not None:
+            _check_boundary(step, micro_batch, was_zeroed=was_zeroed)
+            was_zeroed |= micro_batch.index == 0 and micro_batch is not step.micro_batch
+        if step is None or was_zeroed:
+            mean = WeightedMean(lambda factor: engine.gradients.scale(self.trained(), factor))
+            step = self._step = _Step(mean=mean)
+        counting = {rank: each for rank, each in enumerate(reports) if each.items or each.count_is_on_gpu}
+        _check_alike(step, reports, counting)
+        if step.counts_given and counting and len(engine.optimizers) > 1 and step.mean.is_exact:
+            raise ConfigurationError(
+                "mean_over was given for two backward passes before one optimizer step. With several optimizers they "
+                "may be parts of one mean, or two losses. Step each optimizer right after its loss's backward pass, "
+                "and put all but the last part of a mean under strategy.accumulate() or block_backward_sync()."
+            )
+        step.has_gradients |= any(each.has_graph for each in counting.values())
+        self._compare_labels(step, [Labels(each.labels_kept, each.labels_ignored) for each in counting.values()])
+        return step
+
+    def _compare_labels(self, step: _Step, labels: list[Labels]) -> None:
+        engine = self._engine
+        known = [each for each in (step.labels, *labels) if each is not None and each.kept >= 0]
+        if len({each.kept for each in known}) > 1 and any(each.ignored for each in known):
+            line = 'return {"loss": loss, "mean_over": n}'
+            if engine.workload.user_calls_backward:
+                line = f"{'self.manual_' if engine.workload.manual else 'strategy.'}backward(loss, mean_over=n)"
+            engine.context.warn_once(_LABELS_WARNING.format(line=line), key=_LABELS_WARNING)
+        step.labels = known[-1] if known else None
+
+
+def _check_alike(step: _Step, reports: list[_Report], counting: dict[int, _Report]) -> None:
+    given = [rank for rank, each in counting.items() if each.gave_count]
+    if given and len(given) < len(counting):
+        others = [rank for rank in counting if rank not in given]
+        raise ConfigurationError(
+            f"mean_over was given on ranks {given} and not on ranks {others}, so their losses cannot be weighed "
+            "against each other. Give it with every loss, on every rank."
+        )
+    if counting and step.counts_given not in (None, bool(given)):
+        raise ConfigurationError(
+            "mean_over was given for some backward passes of this optimizer step and not for others, so their losses "
+            "cannot be weighed against each other. Give it with every loss, and add up the losses of one batch first."
+        )
+    if len({each.syncing for each in reports}) > 1:
+        early = [rank for rank, each in enumerate(reports) if each.syncing]
+        raise ConfigurationError(
+            f"Ranks {early} are at the last backward pass of a step while others still accumulate. With mean_over or "
+            "a skipped batch, every rank must call backward equally often, and give mean_over each time: 0 for a "
+            "batch that it lacks or skips."
+        )
+
+
+def _check_boundary(step: _Step, micro_batch: MicroBatch, *, was_zeroed: bool) -> None:
+    if was_zeroed and micro_batch.index:
+        raise ConfigurationError(
+            f"The gradients were zeroed between the {micro_batch.count} batches that global_batch_size puts into this "
+            "step. Drop the call of zero_grad: strategy.step() zeroes them after each update."
+        )
+    if step.has_gradients and not (was_zeroed or micro_batch.index or micro_batch is step.micro_batch):
+        raise ConfigurationError(
+            "global_batch_size decides when the optimizer steps, but a new step's rows have begun while the last "
+            "one's gradients are still there. Step after every batch, and drop your own accumulation. To give up a "
+            "step, call optimizer.zero_grad()."
+        )

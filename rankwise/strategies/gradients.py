@@ -136,5 +136,6 @@ def used_on_any_rank(group: Collective, parameters: Sequence[Tensor]) -> list[Te
 
 
 def _norms(tensors: list[Tensor], order: float) -> Tensor:
-    wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    return torch.stack(torch._foreach_norm(tensors, order, dtype=wide))
+    real = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors]
+    wide = torch.float64 if any(each.dtype is torch.float64 for each in real) else torch.float32
+    return torch.stack(torch._foreach_norm(real, order, dtype=wide))

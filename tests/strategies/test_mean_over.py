@@ -49,7 +49,7 @@ def test_a_plain_loop_weighs_ranks_and_batches_and_skips_the_empty(strategy):
 
 @pytest.mark.parametrize("strategy", ENGINES)
 def test_the_trainer_does_the_same_with_none(strategy):
-    rows, task = hard_rows(SKIP_LATE if strategy in IN_STEP else SKIP_EARLY), Task()
+    rows, task = hard_rows(POISON if strategy in IN_STEP else SKIP_EARLY), Task()
     trainer = tokens.fit(task, rows, 2, strategy, accumulate_grad_batches=2)
 
     assert_same(task.state_dict(), tokens.one_process(rows, 8))

@@ -28,7 +28,7 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
     if trainer.state.fn == "fit":
         losses.install(trainer, patches)
         if context.options.global_batch_size:
-            GlobalBatch(trainer, feed, patches)
+            GlobalBatch(trainer, namespace, feed, patches)
         loaders.before_first_pass = Resume(trainer, namespace, feed, patches).hold
     if context.world_size > 1:
         namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do

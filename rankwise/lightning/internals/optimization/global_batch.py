@@ -9,6 +9,7 @@ from typing import Any
 from rankwise.data.feed import Feed
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.data.fetching import current_fetch, readers_of
+from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 
@@ -24,10 +25,11 @@ def asked_accumulation(trainer: Trainer) -> int:
 class GlobalBatch:
     """Derives the accumulation, and makes the flags that count training batches count optimizer steps."""
 
-    def __init__(self, trainer: Trainer, feed: Feed, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
         self._trainer, self._feed = trainer, feed
         self._size = feed.context.options.global_batch_size
         self._fit_loop: Any = trainer.fit_loop
+        self._scheduler_type = namespace.module("callbacks").GradientAccumulationScheduler
         self._asked = asked_accumulation(trainer)
         self._accumulation = 1
         self._batch = ExitStack()
@@ -47,7 +49,9 @@ class GlobalBatch:
             )
         self._accumulation = accumulation = readers[0].batches_a_step
         if self._asked not in (1, accumulation):
-            raise self._contradiction(self._asked)
+            raise self._contradiction(f"accumulate_grad_batches={self._asked}")
+        if any(isinstance(each, self._scheduler_type) for each in trainer.callbacks):
+            raise self._contradiction("a GradientAccumulationScheduler")
         if accumulation > 1 and not trainer.lightning_module.automatic_optimization:
             raise ConfigurationError(
                 f"{self._derivation}, and Lightning does not accumulate under manual optimization. "
@@ -64,10 +68,9 @@ class GlobalBatch:
             f"and the data in {parts} part(s)"
         )
 
-    def _contradiction(self, asked: int) -> ConfigurationError:
+    def _contradiction(self, asked: str) -> ConfigurationError:
         return ConfigurationError(
-            f"{self._derivation}, which contradicts accumulate_grad_batches={asked}. Drop accumulate_grad_batches "
-            "and any GradientAccumulationScheduler: accumulation follows from global_batch_size."
+            f"{self._derivation}, which contradicts {asked}. Drop that: accumulation follows from global_batch_size."
         )
 
     def _limit_steps(self) -> None:
@@ -106,7 +109,7 @@ class GlobalBatch:
         if not trainer.training or (fetch := current_fetch(self._fit_loop)) is None or fetch.cursors[0] is None:
             return
         if trainer.accumulate_grad_batches != self._accumulation:
-            raise self._contradiction(trainer.accumulate_grad_batches)
+            raise self._contradiction(f"accumulate_grad_batches={trainer.accumulate_grad_batches}")
         micro_batch = fetch.cursors[0].micro_batch
         if micro_batch is None or micro_batch.index != self._fit_loop.epoch_loop.batch_idx % self._accumulation:
             raise ConfigurationError(

@@ -84,7 +84,8 @@ class Feed:
             with nullcontext() if micro_batch.rows else metrics_untouched(lambda: not self._open_evaluations):
                 yield
         finally:
-            self._micro_batch = None
+            if self._micro_batch is micro_batch:  # a pass that was left may be closed during the next one
+                self._micro_batch = None
 
     @contextmanager
     def evaluating(self, *, filler: bool) -> Iterator[None]:

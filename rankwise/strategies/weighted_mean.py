@@ -47,7 +47,7 @@ class WeightedMean:
     def start_with(self, divisor: Count) -> None:
         """Take this divisor if nothing has been counted before, which needs no change to the gradients."""
         if isinstance(self.divisor, Tensor):
-            self.divisor = self.divisor + self.divisor.eq(0) * divisor
+            self.divisor = self.divisor.add(self.divisor.eq(0).mul(divisor))
         elif not self.divisor:
             self.divisor = divisor
 

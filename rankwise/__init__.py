@@ -79,6 +79,7 @@ _SUBPACKAGES = (
     "clusters",
     "lightning",
     "pytorch_lightning",
+    "ray",
     "spark",
     "strategies",
     "testing",

@@ -130,6 +130,7 @@ LAUNCHERS: Table = {
     "subprocess": ("rankwise.launchers.script:Script", "The caller is a rank, and the others rerun its script", {}),
     "spawn": ("rankwise.launchers.spawn:Spawn", "New processes, which get a pickled copy of the work", {}),
     "fork": ("rankwise.launchers.spawn:Fork", "Forks of the caller, as a notebook needs", {}),
+    "ray": ("rankwise.ray.launcher:RayLauncher", "Actors on a Ray cluster, which get a pickled copy of the work", {}),
     "spark": ("rankwise.spark.launcher:SparkLauncher", "Barrier tasks on the executors of a Spark cluster", {}),
 }
 
@@ -139,4 +140,6 @@ CLUSTERS: Table = {
     "slurm": ("rankwise.clusters.slurm:SLURM", "A SLURM step or allocation", {}),
     "mpi": ("rankwise.clusters.mpi:MPI", "mpirun or mpiexec, from Open MPI or MPICH", {}),
     "horovodrun": ("rankwise.clusters.horovodrun:Horovodrun", "horovodrun, or Horovod on Spark or Ray", {}),
+    "ray": ("rankwise.clusters.ray:Ray", "A worker of Ray Train, or any other Ray task or actor", {}),
+    "sagemaker": ("rankwise.clusters.sagemaker:SageMaker", "The hosts of a SageMaker training job", {}),
 }

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rankwise.clusters.sagemaker import import_smddp
 from rankwise.collectives.base import Collective, SerialCollective
 from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, LONGEST_SUSPENSION, Rendezvous, fresh_store
 from rankwise.collectives.shared_memory import SharedMemory
@@ -108,6 +109,8 @@ def join_world(
     if is_adopted := dist.is_initialized():
         _check_adoptable(rendezvous, device, backend)
     else:
+        if backend == "smddp":
+            import_smddp()
         dist.init_process_group(
             backend,
             store=fresh_store(rendezvous, "group", timeout),

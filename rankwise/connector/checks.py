@@ -6,6 +6,7 @@ from packaging.version import InvalidVersion, Version
 from rankwise import builtin
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Layout
+from rankwise.clusters.sagemaker import import_smddp
 from rankwise.collectives.torch_group import uses_nccl
 from rankwise.connector.flags import DeviceChoice
 from rankwise.connector.machine import Machine
@@ -64,6 +65,8 @@ def check_backend(plan: Plan) -> None:
     backend = plan.options.process_group_backend
     if backend is None or plan.remote:  # whose ranks may have another build of torch
         return
+    if backend == "smddp":
+        import_smddp()
     known = [
         name
         for name in dist.Backend.backend_list

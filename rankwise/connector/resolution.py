@@ -11,6 +11,7 @@ from rankwise.accelerators import Accelerator
 from rankwise.clusters import Cluster, Layout, Request, Topology
 from rankwise.clusters.detection import detect_cluster
 from rankwise.clusters.membership import Membership, own_environment
+from rankwise.clusters.ray import in_ray_worker
 from rankwise.connector import checks
 from rankwise.connector.flags import DeviceChoice, Flags, is_auto, parse_devices
 from rankwise.connector.machine import Machine
@@ -227,6 +228,11 @@ def _launcher(
         )
     if launcher == "subprocess" and layout.topology.local_size == 1:
         return "in_process"
+    if launcher == "subprocess" and in_ray_worker():
+        raise ConfigurationError(
+            f"strategy={name!r} starts its ranks by running your script again, and a Ray task, actor or trial has "
+            "none. Pass launcher='ray', or launcher='fork' for ranks that share this worker's resources."
+        )
     if launcher == "subprocess" and machine.interactive:
         if "strategy" in reasons and options.launcher is None and "fork" in needs.launchers:
             reasons["strategy"] += ", forked because this session is interactive"

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from rankwise.clusters.ray import is_train_worker
 from rankwise.connector import connect
 from rankwise.connector.flags import is_auto
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.bridge import Bridge, bridge_for
+from rankwise.lightning.internals.checkpoints.ray_train import pass_prepare_trainer
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_strategies import is_foreign, translate_strategy
 from rankwise.lightning.translation.accelerators import translate_accelerator
@@ -49,6 +52,8 @@ class Connector:
         self.strategy = bridge_for(core, namespace)
         self.strategy.launcher.torch_flags = torch_flags
         self.strategy.adopt_plugins(accelerator=accelerator, environment=environment)
+        if is_train_worker(os.environ):
+            pass_prepare_trainer(self.strategy)
         if checkpoint_io is not None:
             self.strategy.checkpoint_io = checkpoint_io
         self.use_distributed_sampler = False  # the bridge splits the loaders, so Lightning must not

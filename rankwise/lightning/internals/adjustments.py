@@ -1,7 +1,7 @@
 """What we take over from Lightning on one trainer, for one call, inside the rank. Each part gets what it needs here."""
 
 from rankwise.lightning.internals.callbacks import adapting, tuner
-from rankwise.lightning.internals.checkpoints import saving
+from rankwise.lightning.internals.checkpoints import ray_train, saving
 from rankwise.lightning.internals.checkpoints.resume import Resume
 from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.data.prediction import Prediction
@@ -35,6 +35,8 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
         Prediction(trainer, namespace, feed, patches)
     saving.install(trainer, namespace, context, core.saves, files, patches)
     signals.install(trainer, namespace, context, core, core.saves, files, patches)
+    if core.plan.cluster == "ray":
+        ray_train.install(trainer, context, patches)
     adapting.install(trainer, namespace, core, patches)
     if tuner.is_tuning(trainer) and not core.make_launcher().caller_is_rank:
         tuner.end_in_rank(trainer, namespace, patches)

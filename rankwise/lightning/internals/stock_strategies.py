@@ -12,6 +12,7 @@ from torch.distributed.fsdp import BackwardPrefetch
 
 from rankwise import strategies
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.checkpoints.ray_train import ray_class_of
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.accelerators import stock_name
 from rankwise.lightning.translation.choices import Choices
@@ -95,6 +96,8 @@ def _translator(namespace: Namespace, strategy: Any) -> Callable[[Any, Choices, 
         "SingleDeviceXLAStrategy": lambda given, *_: strategies.SingleXLA(debug=given.debug),
         "XLAStrategy": _xla,
     }
+    if (rays := ray_class_of(strategy)) is not None:  # they only ask Ray for the device, as our cluster does
+        return translators.get(rays.removeprefix("Ray"))
     name = type(strategy).__name__
     return translators.get(name) if type(strategy) is getattr(namespace.module("strategies"), name, None) else None
 

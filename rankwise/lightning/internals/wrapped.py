@@ -39,7 +39,7 @@ WRAPPED: dict[str, dict[str, str]] = {
     },
     "trainer.connectors.callback_connector._CallbackConnector": {"_attach_model_callbacks": "saving adapting"},
     "trainer.connectors.checkpoint_connector._CheckpointConnector": {
-        "resume_start": "saving restarts",
+        "resume_start": "saving restarts ray_train",
         "dump_checkpoint": "resume",
         "_restore_modules_and_callbacks": "resume",
         "_parse_ckpt_path": "restarts",
@@ -60,6 +60,7 @@ WRAPPED: dict[str, dict[str, str]] = {
     "trainer.connectors.signal_connector._SignalConnector": {"register_signal_handlers": "signals"},
     "profilers.Profiler": {"profile": "exchanges"},
     "LightningModule": {"log": "exchanges", "configure_optimizers": "optimizers", "load_state_dict": "averaging"},
+    "callbacks.Callback": {"on_train_epoch_end": "ray_train"},  # only on Ray's RayTrainReportCallback
     "callbacks.ModelCheckpoint": {"file_exists": "saving", "_link_checkpoint": "saving"},
     "callbacks.ModelSummary": {"_summary": "adapting"},
     "callbacks.Timer": {"_check_time_remaining": "stopping"},

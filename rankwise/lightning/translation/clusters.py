@@ -13,6 +13,7 @@ from rankwise.clusters.detection import detect_cluster
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.slurm import job_fields
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.checkpoints.ray_train import ray_class_of
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.choices import Choices, shown
 from rankwise.registry import CLUSTERS
@@ -94,6 +95,8 @@ def translate_cluster(namespace: Namespace, choices: Choices) -> None:
     names = {getattr(stock, kind): name for kind, name in _STOCK.items()}
     # Scripts pass the first on their laptops too, and the second to keep SLURM out of a job that they launch.
     names[stock.SLURMEnvironment] = "auto"
+    if ray_class_of(given) is not None:
+        names[type(given)] = "ray"
     names[stock.LightningEnvironment] = (
         "torchelastic" if CLUSTERS.create("torchelastic").detect(os.environ) else "local"
     )

@@ -2,7 +2,7 @@
 
     scripts/test-spark --run python -m benchmarks.spark_memory [--rows 50000] [--width 128]
 
-Each size gets a session of its own, since a process's peak never falls.
+The small table goes first: the driver and Spark's workers serve both, and a process's peak never falls.
 """
 
 import argparse
@@ -45,24 +45,22 @@ class Linear(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def measure(rows: int, width: int) -> str:
-    settings = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
-    with SparkSession.builder.master("local[2]").config(map=settings).getOrCreate() as spark:
-        features = sql.array(*(sql.rand(seed).cast("float") for seed in range(width)))
-        frame = spark.range(rows, numPartitions=2).select(features.alias("features"))
-        flags = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
-        with tempfile.TemporaryDirectory() as store:
-            estimator = Estimator(
-                model=Linear(width),
-                feature_cols=["features"],
-                batch_size=512,
-                num_workers=2,
-                store=store,
-                trainer_args=flags,
-            )
-            [epoch] = estimator.fit(frame).history
-        writers = [each for each in psutil.Process().children(recursive=True) if "pyspark.daemon" in each.cmdline()]
-        peaks = [epoch["rank"], max(peak_mib(each.pid) for each in writers), peak_mib(os.getpid())]
+def measure(spark: SparkSession, rows: int, width: int) -> str:
+    features = sql.array(*(sql.rand(seed).cast("float") for seed in range(width)))
+    frame = spark.range(rows, numPartitions=2).select(features.alias("features"))
+    flags = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+    with tempfile.TemporaryDirectory() as store:
+        estimator = Estimator(
+            model=Linear(width),
+            feature_cols=["features"],
+            batch_size=512,
+            num_workers=2,
+            store=store,
+            trainer_args=flags,
+        )
+        [epoch] = estimator.fit(frame).history
+    writers = [each for each in psutil.Process().children(recursive=True) if "pyspark.daemon" in each.cmdline()]
+    peaks = [epoch["rank"], max(peak_mib(each.pid) for each in writers), peak_mib(os.getpid())]
     cells = [f"{number:,.0f}" for number in (rows, rows * width * 4 / 2**20, *peaks, rows / epoch["seconds"])]
     return f"| {' | '.join(cells)} |"
 
@@ -73,6 +71,8 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=128)
     args = parser.parse_args()
     os.environ["PYSPARK_PYTHON"] = sys.executable
-    lines = [measure(rows, args.width) for rows in (args.rows, 10 * args.rows)]
+    settings = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
+    with SparkSession.builder.master("local[2]").config(map=settings).getOrCreate() as session:
+        lines = [measure(session, rows, args.width) for rows in (args.rows, 10 * args.rows)]
     print("| rows | table, MiB | a rank, MiB | a task that writes, MiB | the driver's Python, MiB | rows a second |")
     print("|---|---|---|---|---|---|", *lines, sep="\n")

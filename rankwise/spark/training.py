@@ -131,7 +131,7 @@ def restore_best(trainer: Trainer, module: LightningModule) -> None:
     """Load the checkpoint with the best monitored metric. Where none is monitored, the last weights stay."""
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "monitor", None) and (path := getattr(callback, "best_model_path", None)):
-            checkpoint = storage.read(path, weights_only=False)  # this fit has just written it
+            checkpoint = storage.read(path, weights_only=False).checkpoint  # this fit has just written it
             checkpoint[layout.WEIGHTS] = fetch_all(checkpoint[layout.WEIGHTS])
             module.on_load_checkpoint(checkpoint)
             module.load_state_dict(checkpoint[layout.WEIGHTS], strict=module.strict_loading)

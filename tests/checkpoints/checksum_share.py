@@ -6,6 +6,7 @@ The time inside the hash functions, and in parsing a single file's table of cont
 Both are the thread's CPU time, so that other work on the machine counts less. The median of five loads is printed.
 """
 
+import logging
 import statistics
 import sys
 import tempfile
@@ -68,6 +69,7 @@ def measure(strategy, path, layers, label):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    logging.disable(logging.INFO)
     for name in (*FORMATS, "stock"):
         with tempfile.TemporaryDirectory() as folder:
             job = connect(checkpoint_format="sharded" if name == "sharded" else "single")

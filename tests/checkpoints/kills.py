@@ -120,7 +120,7 @@ def run_job(engine, loop, checkpoint_format, kills):
     print(f"{engine} {loop} {checkpoint_format}: started at {starts}, {interrupted} of {kills} kills inside a save")
 
 
-def main(kills=2, *engines):
+def main(kills=3, *engines):
     torch.set_num_threads(1)  # so that forking is safe
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.disable(logging.INFO)

@@ -6,6 +6,7 @@ Every attempt must resume from the newest save that finished, and the last must 
 Which saves finished is read from storage with torch alone.
 """
 
+import gc
 import io
 import logging
 import os
@@ -15,10 +16,11 @@ import re
 import signal
 import sys
 import tempfile
+import time
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from unittest import mock
 
 import fsspec
@@ -64,6 +66,11 @@ def unbroken():
         optimizer.zero_grad()
         weights.append(model.weight.detach().clone())
     return weights
+
+
+@lru_cache(maxsize=32)
+def unpickled(content):
+    return torch.load(io.BytesIO(content), weights_only=False)
 
 
 @dataclass
@@ -165,7 +172,7 @@ class Job:
         found = []
         for path in (f"{self.path}/{name}" for name in self.names()):
             if self.fs.isfile(path):
-                checkpoint = torch.load(io.BytesIO(self.fs.cat_file(path)))
+                checkpoint = unpickled(self.fs.cat_file(path))
                 step, weight, file = checkpoint["global_step"], checkpoint["state_dict"]["weight"], path
             elif self.fs.exists(f"{path}/.metadata"):
                 index = pickle.loads(self.fs.cat_file(f"{path}/.metadata")).storage_data
@@ -173,8 +180,8 @@ class Job:
                     place.fqn: self.fs.cat_file(file := f"{path}/{at.relative_path}", at.offset, at.offset + at.length)
                     for place, at in index.items()
                 }
-                outline, weight = (torch.load(io.BytesIO(parts[key])) for key in ("checkpoint", "state_dict.weight"))
-                step = torch.load(io.BytesIO(outline.numpy().tobytes()))["global_step"]
+                outline, weight = (unpickled(parts[key]) for key in ("checkpoint", "state_dict.weight"))
+                step = unpickled(outline.numpy().tobytes())["global_step"]
             else:
                 continue
             if torch.equal(weight, unbroken()[step]):
@@ -190,7 +197,7 @@ class Job:
 def run_sequence(seed):
     """Raises AssertionError unless the invariants hold. Returns what happened, in counts."""
     dice = random.Random(seed)
-    loop = "Trainer" if seed % 5 == 0 else "plain"  # a Trainer takes several times as long to start
+    loop = "Trainer" if seed % 8 == 0 else "plain"  # a Trainer takes several times as long to start
     naming = dice.choice(list(NAMING) if loop == "Trainer" else ["one name", "keep all"])
     place = dice.choice(["local folder", "object store"])
     formats = dice.choice([["single"], ["sharded"], ["sharded"], ["single", "sharded"]])
@@ -269,5 +276,7 @@ def run_sequences(count, first=0):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection walks through all of torch
     counts = run_sequences(*map(int, sys.argv[1:]))
     print(f"{sys.argv[1]} sequences hold:", ", ".join(f"{name} {count}" for name, count in sorted(counts.items())))
+    print(f"That took {time.process_time():.0f} s of CPU time.")

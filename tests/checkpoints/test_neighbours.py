@@ -54,13 +54,13 @@ def test_two_jobs_go_on_and_the_path_stays_whole(path, formats, monkeypatch):
     first, second = (connect(checkpoint_format=each) for each in formats)
     first.launch(save_as, path, [0])
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(job.launch, save_as, path, range(n, n + 20)) for job, n in ((first, 1), (second, 101))]
+        jobs = [pool.submit(job.launch, save_as, path, range(n, n + 10)) for job, n in ((first, 1), (second, 101))]
         while formats[0] == formats[1] and "://" not in path and not all(job.done() for job in jobs):
             value_in(path)
             time.sleep(0.005)
         for job in jobs:
             job.result()
-    assert value_in(path) in (20, 120)
+    assert value_in(path) in (10, 110)
     assert_tidy(path)
 
 

@@ -119,10 +119,20 @@ class Archive:
         value, sums = self._load(weights_only, large_from=None)
         return value, self._failing(self.records, sums)
 
-    def _load(self, weights_only: bool | None, large_from: int | None) -> tuple[Any, dict[zipfile.ZipInfo, int]]:
+    def peek(self, *, weights_only: bool | None) -> Any:
+        """With tensors on the meta device, which torch does not read."""
+        return self._load(weights_only, large_from=None, device="meta")[0]
+
+    def _load(
+        self, weights_only: bool | None, large_from: int | None, device: str = "cpu"
+    ) -> tuple[Any, dict[zipfile.ZipInfo, int]]:
         self._stream.seek(0)
         reader = _Reader(self._stream, self, large_from)
-        return torch.load(cast(IO[bytes], reader), map_location="cpu", weights_only=weights_only), reader.sums
+        try:
+            return torch.load(cast(IO[bytes], reader), map_location=device, weights_only=weights_only), reader.sums
+        finally:
+            if reader.error is not None:
+                raise reader.error
 
     def _failing(self, records: Iterable[zipfile.ZipInfo], crcs: dict[zipfile.ZipInfo, int]) -> list[zipfile.ZipInfo]:
         suspects = [record for record in records if self.has_crcs and crcs.get(record) != record.CRC]
@@ -138,6 +148,8 @@ class _Reader(io.RawIOBase):
         self._archive = archive
         self._large_from = large_from
         self.sums: dict[zipfile.ZipInfo, int] = {}
+        self.error: BaseException | None = None
+        """Kept from torch, which would report storage that does not answer as a corrupt file."""
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return int(self._stream.seek(offset, whence))
@@ -146,7 +158,15 @@ class _Reader(io.RawIOBase):
         return int(self._stream.tell())
 
     def readinto(self, buffer: Any) -> int:
-        view, record = memoryview(buffer), self._archive.record_at(self._stream.tell())
+        if self.error is None:
+            try:
+                return self._fill(memoryview(buffer))
+            except BaseException as error:
+                self.error = error
+        return 0
+
+    def _fill(self, view: memoryview) -> int:
+        record = self._archive.record_at(self._stream.tell())
         if record is None or record.file_size != len(view) or record.compress_type != zipfile.ZIP_STORED:
             return int(self._stream.readinto(view))
         digest = xxh3_64() if self._large_from is not None and len(view) >= self._large_from else None

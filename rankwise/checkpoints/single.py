@@ -50,27 +50,29 @@ def read(source: Location, *, weights_only: bool | None) -> tuple[Any, str | Non
             if isinstance(error, CheckpointError) or not (damaged := records.damaged(records.records)):
                 raise
         if damaged:
-            raise DamagedCheckpointError(describe_damage(_names(stream, records, damaged, weights_only)))
+            raise DamagedCheckpointError(describe_damage(_names(records, damaged, weights_only)))
         return checkpoint, records.identity
 
 
 def peek(source: Location, *, weights_only: bool | None) -> Any:
     """The checkpoint with its tensors on the meta device, which torch does not read."""
     try:
-        with _opened(source) as (stream, _):
-            return load(stream, weights_only=weights_only, device="meta")
+        with _opened(source) as (_, records), _explaining():
+            if records is not None:
+                return records.peek(weights_only=weights_only)
     except (CheckpointError, OSError):
         raise
     except Exception:  # some kinds of tensor have no meta form
-        return read(source, weights_only=weights_only)[0]
+        pass
+    return read(source, weights_only=weights_only)[0]
 
 
 def verify(source: Location, *, weights_only: bool | None) -> list[str] | None:
     """What is damaged, found in bounded memory. None if the file has no checksums."""
-    with _opened(source) as (stream, records):
+    with _opened(source) as (_, records):
         if records is None or not records.has_crcs:
             return None
-        return _names(stream, records, records.damaged(records.records), weights_only)
+        return _names(records, records.damaged(records.records), weights_only)
 
 
 def check(source: Location) -> str | None:
@@ -148,10 +150,10 @@ def _records_of(stream: IO[bytes]) -> Archive:
     return records
 
 
-def _names(stream: IO[bytes], records: Archive, damaged: list[zipfile.ZipInfo], weights_only: bool | None) -> list[str]:
+def _names(records: Archive, damaged: list[zipfile.ZipInfo], weights_only: bool | None) -> list[str]:
     names: dict[zipfile.ZipInfo | None, str] = {}
     with suppress(Exception):  # the damage may be in what torch needs for this, and the record's own name will do
-        for path, leaf in leaves(load(stream, weights_only=weights_only, device="meta")) if damaged else ():
+        for path, leaf in leaves(records.peek(weights_only=weights_only)) if damaged else ():
             if isinstance(leaf, torch.Tensor) and (offset := offset_of(leaf)):
                 names.setdefault(records.record_at(offset), f"the tensor {path}")
     return [names.get(record, f"the record {record.filename}") for record in damaged]

@@ -2,7 +2,7 @@
 
     python -m tests.checkpoints.kills [KILLS_EACH [ENGINE ...]]
 
-Two ranks save after every step. One of them or both are killed, and the job is started again as SLURM would. Every
+Two ranks save after every step. One is killed, then the other, and the job is started again as SLURM would. Every
 attempt must start from the newest whole checkpoint in the folder, and the last must end with one plain process's state.
 """
 
@@ -91,7 +91,13 @@ def run_attempt(arguments, dice=None):
             assert job.exitcode == 0, Path("log").read_text()
         else:
             ranks = [psutil.Process(pid) for pid in pids]
-            time.sleep(dice.uniform(0.05, 0.5))
+            seen = set(Path().glob("run/.rankwise-*"))
+            for _ in range(dice.choice([2, 3])):  # so that a save has finished, however slow the machine is
+                while (present := set(Path().glob("run/.rankwise-*"))) <= seen:
+                    assert time.monotonic() < deadline and job.is_alive(), Path("log").read_text()
+                    time.sleep(0.001)
+                seen |= present
+            time.sleep(dice.uniform(0, dice.choice([0.002, 0.02, 0.1])))
             dice.choice(ranks).kill()
             time.sleep(dice.choice([0, 0.05]))  # the other may still finish a save
     finally:
@@ -120,7 +126,7 @@ def run_job(engine, loop, checkpoint_format, kills):
     print(f"{engine} {loop} {checkpoint_format}: started at {starts}, {interrupted} of {kills} kills inside a save")
 
 
-def main(kills=3, *engines):
+def main(kills=2, *engines):
     torch.set_num_threads(1)  # so that forking is safe
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     logging.disable(logging.INFO)

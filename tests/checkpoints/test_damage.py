@@ -1,9 +1,12 @@
 """Damage is named with its file and tensor on every rank, and ranks never go on from different checkpoints."""
 
+import io
+import itertools
 import os
 import shutil
 import struct
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from torch import nn
 from rankwise import CheckpointError
 from rankwise.checkpoints import archive, storage, wait_for_saves
 from rankwise.checkpoints.deferred import fetch_all
+from rankwise.checkpoints.files import Location
 from tests.checkpoints.problem import Module, loader, plain_loop
 from tests.checkpoints.runs import FORMATS, connect, contents, fit, flip_a_bit, message_of, trainer
 
@@ -129,6 +133,32 @@ def test_a_whole_file_of_ours_needs_no_second_pass(monkeypatch):
     monkeypatch.setattr(archive.zlib, "crc32", lambda data, *start: (sizes.append(len(data)), crc32(data, *start))[1])
     storage.read("single-new", weights_only=True)
     assert 0 < max(sizes) < 40 * 40 * 4
+
+
+def test_storage_that_stops_answering_is_never_taken_for_damage(monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            self.answer()
+            return super().read(size)
+
+        def readinto(self, buffer):
+            self.answer()
+            return super().readinto(buffer)
+
+        def answer(self):
+            if next(reads_left, None) is None:
+                raise TimeoutError("no answer")
+
+    with open("one.ckpt", "wb") as stream:
+        archive.save(wide_model().state_dict(), stream)
+    monkeypatch.setattr(Location, "open", lambda *_: Failing(Path("one.ckpt").read_bytes()))
+    for call in (storage.read, storage.peek):
+        for count in itertools.count():
+            reads_left = iter(range(count))
+            with suppress(TimeoutError):
+                assert call("one.ckpt", weights_only=True) is not None
+                break
+        assert count > 10
 
 
 def test_files_that_other_tools_wrote_are_not_taken_for_damaged():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.checksums import checksums
+from rankwise.checkpoints.checksums import checksums, has_plain_values
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.errors import ConfigurationError
 
@@ -53,6 +53,18 @@ class TrainingState:
     def held_weight(self, parameter: Tensor) -> Tensor | None:
         """This rank's part of what the model computes with, or None if that is not in memory. Never communicates."""
         return parameter.detach()
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        """Whether ``parameter`` itself holds the whole values, as it does on the other ranks. Never communicates."""
+        return has_plain_values(parameter)
+
+    def replicated_weights(self) -> dict[str, Tensor]:
+        """By name, the parameters and other optimized tensors that all ranks must hold alike. Never communicates."""
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
+        for number, optimizer in enumerate(self.optimizers):
+            for index, tensor in enumerate(each for group in self.groups(optimizer) for each in group["params"]):
+                names.setdefault(tensor, f"tensor {index} of optimizer {number}")
+        return {name: tensor for tensor, name in names.items() if self.is_replicated(tensor)}
 
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         """Set the parameter, and any master copy, from the whole value that every rank passes."""
@@ -112,6 +124,12 @@ class PartitionedState(TrainingState):
 
     whole_copies: Collection[Tensor] = frozenset()
     """The ordinary parameters that stand in the modules for the engine's, inside ``whole_weights``."""
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        if not super().is_replicated(parameter) or parameter.shape != self.shape(parameter):
+            return False
+        held = self.held_weight(parameter)
+        return held is not None and held.data_ptr() == parameter.data_ptr()
 
     def before_whole_weights(self) -> None:
         """Put the parameters that ``read_weight`` takes back in the modules, if a forward pass left others there."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import compress
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.checkpoints import plain
 from rankwise.clusters.base import Layout
@@ -25,19 +25,18 @@ from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.health.preemption import preemptible
 from rankwise.rank_zero import rank_zero_info
-from rankwise.strategies.batch_norm import synchronised_batch_norm
-from rankwise.strategies.edits import edits_shared
-from rankwise.strategies.engine import Engine, MakeOptimizers
-from rankwise.strategies.gradients import Gradients, parameters_of
+from rankwise.strategies.engine import Engine
+from rankwise.strategies.gradients import highest_on_any_rank
 from rankwise.strategies.handle import ModelHandle
+from rankwise.strategies.host import ModelHost
 from rankwise.strategies.joining import as_rank, placed
+from rankwise.strategies.models import HeldModel
 from rankwise.strategies.needs import Workload
-from rankwise.strategies.stepper import Stepper
 
 T = TypeVar("T")
 
 
-class Strategy(Engine):
+class Strategy(ModelHost):
     """How training is spread over ranks. Subclass it, override what differs, and register it under a name.
 
     Args:
@@ -81,82 +80,6 @@ class Strategy(Engine):
         self.context = replace(self.context, data_replica=self.data_replica)  # which may depend on the topology
         self.feed.rebind(self.context)
 
-    def attach(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> None:
-        """Take over a model that was built under ``building()``."""
-        self.detach()
-        self.check_workload(workload)
-        self.module, self.workload, self.schedulers = module, workload, []
-        self.stepper = Stepper(self)
-        if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
-            self._on_detach.enter_context(synchronised_batch_norm(module, self.collective))
-        with operation("model set-up"):
-            self.prepare(module, lambda: self._checked(make_optimizers()))
-        self.attached = True
-        if self.world_size > 1 and workload.user_calls_backward:
-            for each in chain(*map(parameters_of, self.optimizers)):
-                if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
-                    self._on_detach.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
-
-    def detach(self, *, failed: bool = False) -> None:
-        """Give the model back to the user."""
-        with self._on_detach:
-            if self.attached:
-                try:
-                    self.saves.finish(failed=failed)
-                finally:
-                    self.attached = False
-                    with operation("model release"):
-                        self.release(failed=failed)
-                    self.wrapper, self.gradients = self.module, Gradients()
-                    if self.needs.several_devices and self.device.type != "cpu":
-                        gc.collect()  # the engines' objects hold device memory, and refer to each other
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.detach(failed=True)
-            raise
-        self.detach()
-
-    def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
-        if len(optimizers) > 1 and not self.needs.several_optimizers:
-            raise ConfigurationError(
-                f"strategy={self.plan.strategy!r} drives one optimizer, and {len(optimizers)} were given. "
-                "Use one with several parameter groups, or strategy='ddp'."
-            )
-        if self.precision.scale_loss and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
-            raise ConfigurationError(
-                f"precision={self.plan.precision!r} scales the loss, which LBFGS cannot undo between its evaluations. "
-                "Use precision='bf16-mixed' or '32-true'."
-            )
-        return optimizers
-
-    @contextmanager
-    def whole_weights(self, module: nn.Module | None = None, *, on_cpu: bool = False) -> Iterator[None]:
-        """Inside, the parameters of the model, or of ``module``, are ordinary whole tensors. Enter it on every rank.
-
-        Edits last, and reach all ranks. What was read stays valid afterwards. With ``on_cpu``, an engine that
-        partitions the weights gathers them in the host's memory, for a model that does not fit one device.
-        """
-        if not isinstance(module, nn.Module | None):
-            raise ConfigurationError(
-                f"whole_weights() got a {type(module).__name__}. Pass the model, a submodule of it, or nothing."
-            )
-        if not self.attached:
-            yield
-            return
-        module = self.module if module is None else module.module if isinstance(module, ModelHandle) else module
-        shared = edits_shared(self.replica_group, module) if self.replicas_agree else nullcontext()
-        outer = self.shown_whole
-        with self.state.whole_weights(module, torch.device("cpu") if on_cpu else self.device), shared:
-            self.shown_whole = (*outer, module)
-            try:
-                yield
-            finally:
-                self.shown_whole = outer
-
     def barrier(self) -> None:
         self.collective.barrier()
 
@@ -184,7 +107,8 @@ class Strategy(Engine):
         """Build the model and ``make_optimizer(model)``, when and where the engine needs them.
 
         Returns the model to call, and the optimizer: a tuple if the factory gives several, None without a factory.
-        A strategy drives one model at a time, so hold several networks in one ``nn.Module``.
+        Call it again for a further model. An earlier one is released once the loop no longer holds it, or if the new
+        one has some of its layers.
         """
         self._require_launch("setup")
         for name, factory, example in (
@@ -196,7 +120,9 @@ class Strategy(Engine):
                     f"{name} is a finished {type(factory).__name__}, but the engine decides when and where to build "
                     f"it. Pass a function, as in `{example}`."
                 )
-        self.detach()
+        if not self._holds_several_models:
+            self.detach()
+        self._release_dropped()
         with self.precision.building(), self.building():
             module = make_model()
         if not isinstance(module, nn.Module):
@@ -217,13 +143,33 @@ class Strategy(Engine):
                 )
             return optimizers  # type: ignore[return-value]
 
-        self.attach(module, make_optimizers, Workload(training=make_optimizer is not None or self.provides_optimizer))
-        return ModelHandle(module, self), tuple(self.optimizers) if several else next(iter(self.optimizers), None)
+        is_trainable = any(parameter.requires_grad for parameter in module.parameters())
+        workload = Workload(training=make_optimizer is not None or (self.provides_optimizer and is_trainable))
+        for earlier in list(self.models.held):
+            is_rival = workload.training and earlier.is_trained and not self.needs.several_optimizers
+            if is_rival or _overlap(earlier.module, module):
+                self._release(earlier)
+        model = self._add_model(module, make_optimizers, workload)
+        handle = ModelHandle(model, self)
+        model.handle, self._may_have_dropped = weakref.ref(handle), True
+        return handle, tuple(self.optimizers) if several else next(iter(self.optimizers), None)
+
+    @property
+    def _holds_several_models(self) -> bool:
+        if self.needs.several_models is not None:
+            return self.needs.several_models
+        return type(self).release.__module__.startswith("rankwise.strategies.")  # else it may undo the next set-up too
 
     def shard(self, loader: Iterable[Any], *, train: bool = True) -> Iterable[Any]:
         """This rank's batches, on the device. Each pass over the result is the next epoch."""
         self._require_launch("shard")
+        self.feed.after_training_pass = self._after_epoch
         return self.feed.shard(loader, self.place, train=train)
+
+    def _after_epoch(self) -> None:
+        for model in self.models.trained:
+            with self.models.using(model):
+                self.checks.after_epoch()
 
     def _require_launch(self, method: str) -> None:
         if not self.joined:
@@ -252,13 +198,25 @@ class Strategy(Engine):
         ``mean_over`` is how many items the loss is a mean of. The step is then a mean over the items of all ranks and
         all backward passes, so do not divide the loss. 0, or None for the loss, skips this rank's batch.
         """
-        if not (self.attached and self.workload.training):
+        if not self.models.trained:
             raise ConfigurationError(
                 "strategy.backward() was called with no model in training. "
                 "Call strategy.setup(make_model, make_optimizer) first, inside the launch."
             )
-        with self.accumulate(self.is_accumulating):
+        first, *others = self._models_in_backward()
+        # With several, the loss may miss any of them, so no engine can reduce while backward runs.
+        with self.models.using(first), self.accumulate(self.is_accumulating or bool(others)):
             self.stepper.backward(loss, lambda scaled: scaled.backward(**kwargs), mean_over=mean_over)
+        for model in (first, *others) if others else ():
+            with self.models.using(model), self.accumulate(self.is_accumulating):
+                self.checks.after_shared_backward()
+
+    def _models_in_backward(self) -> list[HeldModel]:
+        trained = self.models.trained
+        if len(trained) == 1:
+            return trained
+        called = highest_on_any_rank(self.collective, (model.was_called for model in trained))
+        return list(compress(trained, called)) or trained
 
     def step(
         self,
@@ -269,26 +227,43 @@ class Strategy(Engine):
         clip_value: float | None = None,
     ) -> Any:
         """Clip, update the weights and zero the gradients. ``closure`` is for optimizers such as LBFGS."""
-        if not (self.attached and any(optimizer is own for own in self.optimizers)):
-            raise ConfigurationError(
-                f"strategy.step() got a {type(optimizer).__name__} that the latest strategy.setup() did not return. "
-                "A strategy drives one model at a time: hold all networks in one nn.Module, and return all optimizers "
-                "from make_optimizer."
-            )
+        model = self._model_of(optimizer)
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if limit is not None and not limit > 0:
                 raise ConfigurationError(f"{name}={limit!r} is not above 0. Pass None to turn clipping off.")
         if self.is_accumulating:
-            with self.accumulate():
+            with self.models.using(model), self.accumulate():
                 return self.stepper.pass_over(closure)
-        clip = partial(self.stepper.clip, optimizer, norm=clip_norm, value=clip_value)
-        loss = self.stepper.update(optimizer, closure, clip)
-        optimizer.zero_grad()
-        for scheduler in self.schedulers:
-            scheduler.step()
+        if self._may_have_dropped:  # `model, optimizer = strategy.setup(...)` still held the old model during setup
+            self._may_have_dropped = False
+            self._release_dropped(keep=model)
+        with self.models.using(model):
+            clip = partial(self.stepper.clip, optimizer, norm=clip_norm, value=clip_value)
+            loss = self.stepper.update(optimizer, closure, clip)
+            optimizer.zero_grad()
+            for scheduler in self.schedulers:
+                scheduler.step()
+        model.was_called = False
         self.context.control.poll()
         self.saves.check(self.context.control)
         return loss
+
+    def _model_of(self, optimizer: Optimizer) -> HeldModel:
+        for model in self.models.trained:
+            with self.models.using(model):
+                if any(optimizer is own for own in self.optimizers):
+                    return model
+        if self.needs.several_optimizers and self._holds_several_models:
+            cause = "A model is released once the loop no longer holds it, or when a later one shares its layers."
+        else:
+            cause = (
+                f"strategy={self.plan.strategy!r} trains one model at a time, and a further setup() releases the "
+                "earlier one. Hold all networks in one nn.Module, or use strategy='ddp' or 'fsdp'."
+            )
+        raise ConfigurationError(
+            f"strategy.step() got a {type(optimizer).__name__} that strategy.setup() did not return, or whose model "
+            f"has been released. {cause}"
+        )
 
     @property
     def should_stop(self) -> bool:
@@ -302,14 +277,28 @@ class Strategy(Engine):
 
     def save(self, path: str | os.PathLike[str], /, **items: Any) -> None:
         """Write the model, optimizers, anything with a ``state_dict`` and plain values. Call it on every rank."""
-        plain.save(self, path, items)
+        for model in self.models.trained:
+            with self.models.using(model), operation("save_checkpoint", sealed=True):
+                self.checks.before_checkpoint()
+        with self._as_trained():
+            plain.save(self, path, items)
+
+    def _as_trained(self) -> AbstractContextManager[None]:
+        """A scheduler that the strategy's settings define belongs to the trained model, which need not be the last."""
+        return self.models.using(self.models.trained[-1]) if self.models.trained else nullcontext()
 
     def load(self, path: str | os.PathLike[str], /, *, weights_only: bool = True, **items: Any) -> dict[str, Any]:
         """Restore ``items`` in place, and return the checkpoint's other values. Call it on every rank."""
-        return plain.load(self, path, items, weights_only=weights_only)
+        with self._as_trained():
+            return plain.load(self, path, items, weights_only=weights_only)
 
     def resume(
         self, path: str | os.PathLike[str], /, *, weights_only: bool = True, **items: Any
     ) -> dict[str, Any] | None:
         """``load``, but only if this job saved ``path`` before it was requeued or restarted. Otherwise None."""
-        return plain.resume(self, path, items, weights_only=weights_only)
+        with self._as_trained():
+            return plain.resume(self, path, items, weights_only=weights_only)
+
+
+def _overlap(left: nn.Module, right: nn.Module) -> bool:
+    return left is right or not set(left.parameters()).isdisjoint(right.parameters())

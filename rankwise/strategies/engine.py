@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,20 @@ from rankwise.options import Options
 from rankwise.plan import Plan
 from rankwise.precision import Precision
 from rankwise.strategies import replicas
-from rankwise.strategies.gradients import Gradients, parameters_of
+from rankwise.strategies.buffers import SharedBuffers
+from rankwise.strategies.gradients import Gradients, parameters_of, used_on_any_rank
 from rankwise.strategies.needs import Needs, Workload
 from rankwise.strategies.redirect import call_through
 
 MakeOptimizers = Callable[[], list[Optimizer]]
 E = TypeVar("E", bound="Engine")
+
+
+class Loop(Protocol):
+    """What a loop that keeps its own count and its own list of optimizers, as a Trainer does, shows of them."""
+
+    global_step: int
+    optimizers: list[Optimizer]
 
 
 class Engine:
@@ -49,6 +58,8 @@ class Engine:
     wrapper: nn.Module
     """What forward passes go through."""
     state: TrainingState
+    buffers: SharedBuffers
+    loop: Loop | None = None
     gradients = Gradients()
     """An engine that partitions them sets its own in ``prepare``."""
 
@@ -97,7 +108,6 @@ class Engine:
         """False inside ``accumulate()``."""
         self.shown_whole: tuple[nn.Module, ...] = ()
         """The modules for which ``whole_weights()`` is open."""
-        self._on_detach = ExitStack()
 
     def _make_scaler(self) -> object:
         return self.precision.make_scaler(self.device)
@@ -153,7 +163,7 @@ class Engine:
     @property
     def replicas_agree(self) -> bool:
         """False where the ranks' weights are meant to differ."""
-        return True
+        return self.needs.partitions_state or self.plan.options.check_replicas
 
     # What an author may override.
 
@@ -263,7 +273,21 @@ class Engine:
 
     def sync_buffers(self) -> None:
         """After each step, make buffers such as BatchNorm's statistics agree, so that every rank evaluates alike."""
-        replicas.broadcast_tensors(self.collective, list(self.module.buffers()))
+        self.buffers.copy_with(partial(replicas.broadcast_tensors, self.replica_group))
+
+    def adopt_parameters(self, parameters: Sequence[Tensor]) -> None:
+        """Take in tensors that an optimizer has gained, and that did not exist at set-up. Or refuse them."""
+        if self.needs.forward_communicates:
+            names: dict[Tensor, str] = {each: name for name, each in self.module.named_parameters()}
+            new = [names.get(each, f"a tensor of shape {list(each.shape)}") for each in parameters]
+            raise ConfigurationError(
+                f"The optimizer has gained {replicas.listed(new)} during training, but strategy={self.plan.strategy!r} "
+                "shards a model once, at set-up. Build the layer at the start and freeze it until it is needed, or "
+                "use strategy='ddp'."
+            )
+        # After a backward pass it is too late to make them agree, and the replica check will name any that do not.
+        if not used_on_any_rank(self.replica_group, parameters):
+            replicas.broadcast_tensors(self.replica_group, parameters)
 
     def release(self, *, failed: bool) -> None:
         """Undo ``prepare``: leave an ordinary module with the trained weights, and a ``state`` that can still be saved.

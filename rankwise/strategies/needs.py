@@ -34,6 +34,8 @@ class Needs:
     several_nodes: bool = True
     manual_optimization: bool = True
     several_optimizers: bool = True
+    several_models: bool | None = None
+    """Whether a plain loop may hold several models at once. None means yes, unless a plugin overrides ``release``."""
     unfreezing: bool = True
     """Whether parameters may be unfrozen, and added to the optimizer, after set-up, as fine-tuning callbacks do."""
     partitions_state: bool = False

@@ -1,6 +1,6 @@
 """Keeping whole replicas equal, over any collective."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,18 @@ _BUCKET_BYTES = 25 * 2**20
 
 def broadcast_module(collective: Collective, module: nn.Module) -> None:
     """Give every rank the parameters and buffers of rank zero."""
+    named = without_ignored(module, (*module.named_parameters(), *module.named_buffers()))
+    broadcast_tensors(collective, [tensor for _, tensor in named])
+
+
+def without_ignored(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Leave out what the model has declared, in DDP's way, to be each rank's own."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    named = (*module.named_parameters(), *module.named_buffers())
-    broadcast_tensors(collective, [tensor for name, tensor in named if name not in ignored])
+    return [(name, tensor) for name, tensor in named if name not in ignored]
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def broadcast_tensors(collective: Collective, tensors: Sequence[Tensor]) -> None:

@@ -16,8 +16,8 @@ def sgd(model):
 
 
 def step_a_replaced_model(strategy):
-    _, optimizer = strategy.setup(linear, sgd)
-    strategy.setup(linear, sgd)
+    model, optimizer = strategy.setup(linear, sgd)
+    strategy.setup(lambda: model.module, sgd)
     strategy.step(optimizer)
 
 
@@ -33,7 +33,7 @@ def step_a_replaced_model(strategy):
         ),
         (lambda strategy: strategy.backward(torch.ones(())), "no model in training"),
         (lambda strategy: strategy.step(strategy.setup(linear, sgd)[1], clip_norm=0), "clip_norm=0"),
-        (step_a_replaced_model, "one model at a time"),
+        (step_a_replaced_model, "released .* when a later one shares its layers"),
     ],
 )
 def test_a_mistake_is_explained(loop, message):

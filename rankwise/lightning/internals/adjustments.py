@@ -1,6 +1,7 @@
 """What we take over from Lightning on one trainer, for one call, inside the rank. Each part gets what it needs here."""
 
-from rankwise.lightning.internals.callbacks import adapting, tuner
+from rankwise.lightning.internals import replicas
+from rankwise.lightning.internals.callbacks import adapting, monitors, tuner
 from rankwise.lightning.internals.checkpoints import ray_train, saving
 from rankwise.lightning.internals.checkpoints.resume import Resume
 from rankwise.lightning.internals.data.loaders import Loaders
@@ -33,6 +34,10 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
     if context.world_size > 1:
         namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do
         Prediction(trainer, namespace, feed, patches)
+    if trainer.state.fn == "fit":
+        replicas.install(trainer, core, patches)
+        if context.world_size > 1:
+            monitors.install(trainer, patches)
     saving.install(trainer, namespace, context, core.saves, files, patches)
     signals.install(trainer, namespace, context, core, core.saves, files, patches)
     if core.plan.cluster == "ray":

@@ -4,7 +4,7 @@ Each names the files that wrap it, innermost first: the last one is entered firs
 """
 
 WRAPPED: dict[str, dict[str, str]] = {
-    "Trainer": {"_run": "tuner", "_run_stage": "resume signals", "save_checkpoint": "saving restarts"},
+    "Trainer": {"_run": "tuner", "_run_stage": "resume signals", "save_checkpoint": "replicas saving restarts"},
     "loops._FitLoop": {
         "run": "resume stopping signals",
         "reset": "resume",
@@ -12,7 +12,7 @@ WRAPPED: dict[str, dict[str, str]] = {
         "_load_combined_loader_states": "loaders global_batch",
         "on_run_start": "resume stopping",
         "on_advance_start": "progress resume stopping",
-        "on_advance_end": "progress stopping signals",
+        "on_advance_end": "progress replicas stopping signals",
     },
     "loops._TrainingEpochLoop": {
         "reset": "resume",
@@ -56,7 +56,7 @@ WRAPPED: dict[str, dict[str, str]] = {
         "update_eval_step_metrics": "exchanges",
         "epoch_end_reached": "exchanges",
     },
-    "trainer.connectors.logger_connector.result._ResultCollection": {"log": "sync", "_get_cache": "sync"},
+    "trainer.connectors.logger_connector.result._ResultCollection": {"log": "sync monitors", "_get_cache": "sync"},
     "trainer.connectors.signal_connector._SignalConnector": {"register_signal_handlers": "signals"},
     "profilers.Profiler": {"profile": "exchanges"},
     "LightningModule": {"log": "exchanges", "configure_optimizers": "optimizers", "load_state_dict": "averaging"},

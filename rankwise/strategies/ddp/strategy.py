@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.checkpoints.state import TrainingState
@@ -16,9 +19,10 @@ from rankwise.collectives.shared_memory_hook import BucketAverager
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
+from rankwise.strategies.ddp import backward
 from rankwise.strategies.ddp.compat import BORROWED
 from rankwise.strategies.engine import MakeOptimizers
-from rankwise.strategies.gradients import parameters_of
+from rankwise.strategies.gradients import highest_on_any_rank, parameters_of
 from rankwise.strategies.needs import Needs
 from rankwise.strategies.refusals import unused_parameters_error
 
@@ -82,12 +86,27 @@ class DDP(Strategy):
         wrapper.require_forward_param_sync = False
         wrapper._static_graph_delay_allreduce_enqueued = True
         self._graph_is_recorded = False
+        self._averages_late: bool | None = False if wrapper.static_graph or self.comm_hook else None
+        """Whether gradients are averaged after backward, without the reducer. None until the first backward."""
+        named = replicas.without_ignored(module, module.named_parameters())
+        self._reduced: dict[Tensor, tuple[str, torch.Size]] = {
+            each: (name, each.shape) for name, each in named if each.requires_grad
+        }
+        self._hooks: ExitStack = backward.unshare_sparse_gradients(module)
         if self.comm_hook is not None:
             hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
             wrapper.register_comm_hook(self.comm_state, hook)
         elif self._shared_memory and not options.get("skip_all_reduce_unused_params"):  # may skip the last bucket
             wrapper.register_comm_hook(BucketAverager(self._shared_memory), BucketAverager.hook)
         return wrapper
+
+    @property
+    def replicas_agree(self) -> bool:
+        return super().replicas_agree and not isinstance(self.comm_state, PostLocalSGDState)
+
+    def adopt_parameters(self, parameters: Sequence[Tensor]) -> None:
+        super().adopt_parameters(parameters)
+        self._outside_reducer += parameters
 
     @property
     def _shared_memory(self) -> SharedMemory | None:
@@ -109,25 +128,52 @@ class DDP(Strategy):
         if not (isinstance(wrapper, DistributedDataParallel) and (self.syncing or wrapper.static_graph)):
             super().run_backward(loss, differentiate)
             return
+        if self._averages_late is None and not any(highest_on_any_rank(self.collective, [backward.is_reentrant(loss)])):
+            self._averages_late = False
+        if self._averages_late is False:
+            self._reduce_during_backward(wrapper, loss, differentiate)
+        else:
+            self._reduce_after_backward(wrapper, loss, differentiate)
+        # DDP ignores for good what was frozen when it was built, and what only an optimizer holds.
+        replicas.average_gradients(self.collective, self._outside_reducer)
+
+    def _reduce_during_backward(
+        self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
+    ) -> None:
         reducer: Any = wrapper.reducer
         reducer._rebuild_buckets()
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters and not wrapper.static_graph else [])
-        differentiate(self.scale_loss(loss))
+        try:
+            differentiate(self.scale_loss(loss))
+        except RuntimeError as error:
+            if refusal := backward.explained(error, self.module, self._reduced):
+                raise refusal from error
+            raise
         if wrapper.static_graph and not self._graph_is_recorded:
             reducer._delay_all_reduce()
             self._graph_is_recorded = True
         try:
             reducer._check_reducer_finalized()
         except RuntimeError as error:
-            raise self._unused_parameters_error(loss) from error
+            raise backward.changed(self.module, self._reduced) or self._unused_parameters_error(loss) from error
         # DDP regroups its buckets once. Left to the next forward, the old and new would sit beside Adam's state.
         reducer._rebuild_buckets()
-        # DDP ignores for good what was frozen when it was built, and what only an optimizer holds.
-        replicas.average_gradients(self.collective, self._outside_reducer)
+
+    def _reduce_after_backward(
+        self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
+    ) -> None:
+        """Reentrant checkpointing hides parameters from the search for unused ones, and may give one two gradients."""
+        trainable = [each for each in self._reduced if each.requires_grad]
+        with backward.counting_gradients(trainable if self._averages_late is None else ()) as counts:
+            differentiate(self.scale_loss(loss))
+        if self._averages_late is None:
+            needs_it = wrapper.find_unused_parameters or max(counts.values(), default=0) > 1
+            self._averages_late = any(highest_on_any_rank(self.collective, [needs_it]))
+        replicas.average_gradients(self.collective, list(self._reduced))
 
     def _unused_parameters_error(self, loss: Tensor) -> ConfigurationError:
-        accounted = _leaves_of(loss) | set(self._outside_reducer)
+        accounted = backward.leaves_of(loss) | set(self._outside_reducer)
         unused = {p for p in self.module.parameters() if p not in accounted or (p.requires_grad and p.grad is None)}
         fix = "use strategy='ddp_find_unused_parameters_true' or DDP(find_unused_parameters=True)"
         advice = f"DDP waits for all of them. If that is intended, {fix}."
@@ -139,30 +185,22 @@ class DDP(Strategy):
             wrapper.require_forward_param_sync = True
             has_buffers = wrapper.will_sync_module_buffers()
             wrapper.require_forward_param_sync = False
-            if has_buffers and self._shared_memory:
-                wrapper._assign_modules_buffers()
-                replicas.broadcast_tensors(self.collective, wrapper.modules_buffers)
-            elif has_buffers:
-                wrapper._sync_buffers()
+            if has_buffers:
+                self.buffers.copy_with(partial(self._broadcast_buffers, wrapper))
+
+    def _broadcast_buffers(self, wrapper: DistributedDataParallel, buffers: list[Tensor]) -> None:
+        wrapper._assign_modules_buffers()
+        if self._shared_memory or len(buffers) != len(wrapper.modules_buffers):
+            replicas.broadcast_tensors(self.replica_group, buffers)
+        else:
+            wrapper._sync_buffers()
 
     def release(self, *, failed: bool) -> None:
         self._outside_reducer = []
         if isinstance(self.wrapper, DistributedDataParallel):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
+            self._hooks.close()
+            self._reduced = {}
             for parameter in self.module.parameters():
                 if parameter.grad is not None:  # a view keeps its bucket on the device even after module.cpu()
                     parameter.grad = parameter.grad.data
-
-
-def _leaves_of(loss: Tensor) -> set[Tensor]:
-    """The tensors that ``loss`` sends gradients to."""
-    leaves, seen, pending = set(), set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            leaves.add(node.variable)
-        pending.extend(following for following, _ in node.next_functions)
-    return leaves

@@ -1,0 +1,171 @@
+"""Taking models, showing their weights whole, and giving them back."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.optim import LBFGS, Optimizer
+
+from rankwise.checkpoints.state import TrainingState
+from rankwise.diagnostics.activity import operation
+from rankwise.errors import ConfigurationError
+from rankwise.plan import Plan
+from rankwise.strategies.batch_norm import synchronised_batch_norm
+from rankwise.strategies.buffers import SharedBuffers
+from rankwise.strategies.checked_stepper import CheckedStepper
+from rankwise.strategies.edits import edits_shared
+from rankwise.strategies.engine import Engine, MakeOptimizers
+from rankwise.strategies.gradients import Gradients, highest_on_any_rank, parameters_of
+from rankwise.strategies.models import HeldModel, Models
+from rankwise.strategies.needs import Workload
+from rankwise.strategies.replica_check import compare_structure
+from rankwise.strategies.stepper import Stepper
+
+
+class ModelHost(Engine):
+    """The part of a strategy that holds models: one in a Trainer, and any number in a plain loop."""
+
+    stepper: Stepper
+    checks: CheckedStepper
+    """The stepper of an attached model, for the checks that the loops ask for."""
+
+    def _start_over(self, plan: Plan) -> None:
+        super()._start_over(plan)
+        self.models = Models(self)
+
+    def attach(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> None:
+        """Take over a model that was built under ``building()``, in place of any others."""
+        self.detach()
+        self._add_model(module, make_optimizers, workload)
+
+    def _add_model(self, module: nn.Module, make_optimizers: MakeOptimizers, workload: Workload) -> HeldModel:
+        self.check_workload(workload)
+        model = HeldModel(module, workload.training)
+        with self.models.adding(model), ExitStack() as undo:
+            self.module, self.workload, self.attached = module, workload, False
+            self.optimizers, self.schedulers, self.gradients = [], [], Gradients()
+            self.buffers = SharedBuffers(module, self.replica_group, self.context.warn_once)
+            if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
+                undo.enter_context(synchronised_batch_norm(module, self.collective))
+            with operation("model set-up"):
+                if self.plan.options.check_replicas:
+                    compare_structure(self.replica_group, module)
+                self.prepare(module, lambda: self._checked(make_optimizers()))
+            self.stepper = self.checks = CheckedStepper(self)
+            self.attached = True
+            if self.world_size > 1 and workload.user_calls_backward:
+                for each in chain(*map(parameters_of, self.optimizers)):
+                    if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
+                        undo.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
+            self._on_detach = undo.pop_all()
+        return model
+
+    def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        if len(optimizers) > 1 and not self.needs.several_optimizers:
+            raise ConfigurationError(
+                f"strategy={self.plan.strategy!r} drives one optimizer, and {len(optimizers)} were given. "
+                "Use one with several parameter groups, or strategy='ddp'."
+            )
+        if self.precision.scale_loss and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+            raise ConfigurationError(
+                f"precision={self.plan.precision!r} scales the loss, which LBFGS cannot undo between its evaluations. "
+                "Use precision='bf16-mixed' or '32-true'."
+            )
+        return optimizers
+
+    def detach(self, *, failed: bool = False) -> None:
+        """Give every model back to the user."""
+        while self.models.held:
+            try:
+                self._release(self.models.held[0], failed=failed)
+            except BaseException:
+                self.detach(failed=True)
+                raise
+
+    def _release(self, model: HeldModel, *, failed: bool = False) -> None:
+        try:
+            with self.models.using(model), self._on_detach:
+                try:
+                    self.saves.finish(failed=failed)
+                finally:
+                    self.attached = False
+                    with operation("model release"):
+                        self.release(failed=failed)
+                    self.wrapper, self.gradients = self.module, Gradients()
+                    self.stepper = Stepper(self)
+                    del self.checks, self.buffers  # they hold the engine's parameters, and connections
+        finally:
+            self.models.remove(model)
+        if self.needs.several_devices and self.device.type != "cpu":
+            gc.collect()  # the engines' objects hold device memory, and refer to each other
+
+    def _release_dropped(self, *, keep: HeldModel | None = None) -> None:
+        """Collective: release the models that the loop has let go of on every rank, as when it has started over."""
+        if others := [model for model in self.models.held if model is not keep]:
+            wanted = highest_on_any_rank(self.collective, (not model.is_dropped for model in others))
+            for model, is_wanted in zip(others, wanted, strict=True):
+                if not is_wanted:
+                    self._release(model)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.detach(failed=True)
+            raise
+        self.detach()
+
+    @property
+    def states(self) -> list[TrainingState]:
+        """The state of each model, in the order of set-up. Once all are released, that of the last."""
+        states = []
+        for model in self.models.held:
+            with self.models.using(model):
+                states.append(self.state)
+        return states or ([self.state] if hasattr(self, "state") else [])
+
+    @contextmanager
+    def whole_weights(self, module: nn.Module | None = None, *, on_cpu: bool = False) -> Iterator[None]:
+        """Inside, the parameters of every model, or of ``module``, are ordinary whole tensors. Enter it on every rank.
+
+        Edits last, and reach all ranks. What was read stays valid afterwards. With ``on_cpu``, an engine that
+        partitions the weights gathers them in the host's memory, for a model that does not fit one device.
+        """
+        if not isinstance(module, nn.Module | None):
+            raise ConfigurationError(
+                f"whole_weights() got a {type(module).__name__}. Pass the model, a submodule of it, or nothing."
+            )
+        with ExitStack() as shown:
+            for model in self.models.held:
+                for part in [model.module] if module is None else _outermost(module, set(model.module.modules())):
+                    shown.enter_context(self._showing(model, part, torch.device("cpu") if on_cpu else self.device))
+            yield
+
+    @contextmanager
+    def _showing(self, model: HeldModel, part: nn.Module, device: torch.device) -> Iterator[None]:
+        with ExitStack() as shown:
+            with self.models.using(model):
+                shown.enter_context(self.state.whole_weights(part, device))
+                if self.replicas_agree:
+                    shown.enter_context(edits_shared(self.replica_group, part))
+                outer, self.shown_whole = self.shown_whole, (*self.shown_whole, part)
+            try:
+                yield
+            except BaseException:
+                with self.models.using(model):
+                    self.shown_whole = outer
+                raise
+            with self.models.using(model):
+                self.shown_whole = outer
+                shown.close()
+
+
+def _outermost(module: nn.Module, wanted: set[nn.Module]) -> list[nn.Module]:
+    """What of ``module`` is among ``wanted``: itself, or the insides of a handle or of another wrapper."""
+    return [module] if module in wanted else [each for child in module.children() for each in _outermost(child, wanted)]

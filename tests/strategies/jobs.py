@@ -1,0 +1,84 @@
+"""One pair of ranks that runs many small programs, since starting ranks costs more than the programs do."""
+
+import traceback
+import warnings
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import rankwise
+
+ROWS = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5))
+
+
+def sgd(model):
+    return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.1, momentum=0.9)
+
+
+def loader(ranks, rows=ROWS):
+    return DataLoader(rows, 4 // ranks)
+
+
+class Task(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+def trainer(strategy, **flags):
+    """Stock Lightning's, in one process, if ``strategy`` is None."""
+    flags = {"accelerator": "cpu", "max_epochs": 2, "enable_checkpointing": False, **QUIET, **flags}
+    return pl.Trainer(**flags) if strategy is None else rankwise.Trainer(strategy=strategy, devices=2, **flags)
+
+
+def plain(function, strategy, **flags):
+    """On one device if ``strategy`` is None."""
+    flags |= {} if strategy is None else {"strategy": strategy, "devices": 2}
+    return rankwise.connect(accelerator="cpu", **flags).launch(function)
+
+
+class Outcomes:
+    """Runs each ``(program, *arguments)`` on two ranks. Indexing gives both ranks' results, or raises their error."""
+
+    def __init__(self, calls):
+        job = rankwise.connect(accelerator="cpu", devices=2, launcher="spawn", timeout=60)
+        self._found = dict(zip(calls, job.launch(_run_all, list(calls)), strict=True))
+
+    def __getitem__(self, call):
+        for result, _ in self._found[call]:
+            if isinstance(result, Exception):
+                raise result
+        return [result for result, _ in self._found[call]]
+
+    def warnings(self, *call):
+        return "\n".join(self._found[call][0][1])
+
+
+def _run_all(job, calls):
+    return [job.gather_objects(_attempt(*call)) for call in calls]
+
+
+def _attempt(program, *arguments):
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        try:
+            result = program(*arguments)
+        except rankwise.ConfigurationError as error:
+            result = error
+        except Exception:
+            result = AssertionError(traceback.format_exc())
+    return result, [str(each.message) for each in heard]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import rankwise
+from rankwise.strategies import Needs
 from tests.strategies.jobs import ROWS, Outcomes, Task, loader, network, plain, sgd, trainer
 
 ENGINES = ["ddp", "fsdp", "ddp_sharded", "deepspeed_stage_2", "deepspeed_stage_3"]
@@ -208,7 +209,7 @@ class Recording(rankwise.Strategy):
 
 
 class RecordingSeveral(Recording):
-    needs = rankwise.Needs(several_models=True)
+    needs = Needs(several_models=True)
 
 
 @pytest.mark.parametrize(

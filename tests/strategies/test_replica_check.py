@@ -134,7 +134,9 @@ def fsdp_with_whole_layers():
 
 
 def local_sgd():
-    state = PostLocalSGDState(process_group=None, subgroup=None, start_localSGD_iter=9, post_local_gradient_allreduce=False)
+    state = PostLocalSGDState(
+        process_group=None, subgroup=None, start_localSGD_iter=9, post_local_gradient_allreduce=False
+    )
     return plain(partial(meddling, lambda *_: None), DDP(comm_hook=post_localSGD_hook, comm_state=state))
 
 

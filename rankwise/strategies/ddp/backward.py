@@ -80,7 +80,7 @@ def explained(error: RuntimeError, module: nn.Module, reduced: Reduced) -> Confi
             "Reentrant activation checkpointing does both. Pass use_reentrant=False to checkpoint(), or use "
             "DDP(static_graph=True) if every step runs the same layers. The error above names the parameter."
         )
-    if any(words in message for words in ("sparse gradient to be defined", "get_type", "is_sparse", "have sparse")):
+    if any(words in message for words in ("sparse gradient to be defined", "have sparse gradient", "SparseTensorImpl")):
         return ConfigurationError(
             "DDP reduces a sparse gradient only for an Embedding or EmbeddingBag with sparse=True that every rank uses "
             "in every step, and whose weight is used nowhere else. Drop sparse=True, or use the table in that way."

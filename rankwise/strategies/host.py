@@ -150,7 +150,7 @@ class ModelHost(Engine):
     @contextmanager
     def _showing(self, model: HeldModel, part: nn.Module, device: torch.device) -> Iterator[None]:
         with ExitStack() as shown:
-            with self.models.using(model):
+            with self.models.using(model), operation("whole_weights", sealed=True):
                 shown.enter_context(self.state.whole_weights(part, device))
                 if self.replicas_agree:
                     shown.enter_context(edits_shared(self.replica_group, part))
@@ -161,7 +161,7 @@ class ModelHost(Engine):
                 with self.models.using(model):
                     self.shown_whole = outer
                 raise
-            with self.models.using(model):
+            with self.models.using(model), operation("whole_weights", sealed=True):
                 self.shown_whole = outer
                 shown.close()
 

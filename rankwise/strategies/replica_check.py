@@ -32,7 +32,8 @@ def compare_structure(group: Collective, module: nn.Module) -> None:
     """Collective, before an engine takes ``module``: tensors of unequal sizes would hang or crash its broadcast."""
     named = without_ignored(module, module.named_parameters())
     own = [(name, list(each.shape)) for name, each in named if has_plain_values(each)]
-    first, *others = group.gather_objects(own)
+    with operation("replica check", group.size, sealed=True):
+        first, *others = group.gather_objects(own)
     for rank, theirs in enumerate(others, 1):
         for (name, shape), (other, found) in zip_longest(first, theirs, fillvalue=("nothing", None)):
             if shape != found:
@@ -56,7 +57,7 @@ class ReplicaCheck:
         tensors = dict(without_ignored(state.module, tensors.items()))
         sums = dict(zip(tensors, checksums(tensors.values()), strict=True))
         fingerprint = zlib.crc32(repr((settings, sums)).encode())
-        with operation("replica check"):
+        with operation("replica check", self._group.size, sealed=True):
             bounds = torch.tensor([fingerprint, -fingerprint], device="cpu")
             self._group.reduce_(bounds, "max")
             if bounds.sum().item():

@@ -44,33 +44,41 @@ class Run(Protocol):
     saves: Saves
     feed: Feed
     attached: bool
-    state: TrainingState
-    optimizers: list[Optimizer]
     schedulers: list[Any]
     scaler: Any
 
     @property
     def plan(self) -> Plan: ...
 
+    @property
+    def states(self) -> list[TrainingState]: ...
+
 
 @dataclass
 class _Items:
     """A call's keyword arguments, sorted by where the checkpoint keeps them."""
 
-    has_model: bool = False
+    models: dict[str, TrainingState] = field(default_factory=dict)
+    """The first is kept where Lightning keeps weights, and each other one under its name."""
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    state_of: dict[Optimizer, TrainingState] = field(default_factory=dict)
     schedulers: dict[str, Any] = field(default_factory=dict)
     others: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def sort(cls, run: Run, given: dict[str, Any]) -> _Items:
-        items, module = cls(), getattr(run, "module", None)
-        for own in run.optimizers:  # in the strategy's order, which is a Trainer's too
+        items, states = cls(), run.states
+        items.state_of = {own: state for state in states for own in state.optimizers}
+        for own in items.state_of:  # in the strategy's order, which is a Trainer's too
             items.optimizers |= {name: own for name, item in given.items() if item is own}
+        held = {name: state for state in reversed(states) for name, item in given.items() if _is_or_wraps(item, state)}
+        for name in sorted(held, key=lambda name: (name != "model", not held[name].optimizers)):
+            if held[name] not in items.models.values():
+                items.models[name] = held[name]
         for name, item in given.items():
-            if isinstance(item, nn.Module) and module is not None and _is_or_wraps(item, module):
-                items.has_model = True
-            elif isinstance(item, LRScheduler) or any(item is own for own in run.schedulers):
+            if name in held and (name not in _RESERVED or name == next(iter(items.models))):
+                continue
+            if isinstance(item, LRScheduler) or any(item is own for own in run.schedulers):
                 items.schedulers[name] = item
             elif name in _RESERVED:
                 raise ConfigurationError(f"{name}= is a name that the checkpoint's layout uses. Choose another.")
@@ -83,9 +91,11 @@ class _Items:
         return items
 
 
-def _is_or_wraps(item: nn.Module, module: nn.Module) -> bool:
+def _is_or_wraps(item: object, state: TrainingState) -> bool:
     """True for the model, its handle, and ``torch.compile`` of either."""
-    item = getattr(item, "_orig_mod", item)
+    if not isinstance(item, nn.Module):
+        return False
+    item, module = getattr(item, "_orig_mod", item), state.module
     return module in (item, getattr(item, "module", None)) or item is getattr(module, "_orig_mod", None)
 
 
@@ -94,7 +104,7 @@ def save(run: Run, path: PathLike, given: dict[str, Any]) -> None:
     saves, job = run.saves, run.context.layout
 
     def note(path: PathLike) -> None:
-        if items.has_model and lineage.can_restart(job):
+        if items.models and lineage.can_restart(job):
             index.note_in_series(_series(run, path, items), path, job)
 
     with operation("save_checkpoint", sealed=True), saves.next_save(run.context.control), saves.noting_paths(note):
@@ -128,7 +138,7 @@ def resume(run: Run, path: PathLike, given: dict[str, Any], *, weights_only: boo
 def _survey(run: Run, path: PathLike, items: _Items, weights_only: bool) -> Survey:
     """``path`` comes first. The others of its series count only if it is damaged, or its last save did not finish."""
     job, peek, name = run.context.layout, partial(storage.peek, weights_only=weights_only), index.lasting_name(path)
-    listed = index.series_with(path, job) if items.has_model else []
+    listed = index.series_with(path, job) if items.models else []
     survey = Survey.of([str(path)], run.context, peek)
     if not (survey.own or listed or job.requeues or job.attempt):
         return Survey()  # whatever is there is another job's
@@ -137,28 +147,28 @@ def _survey(run: Run, path: PathLike, items: _Items, weights_only: bool) -> Surv
     elif survey.failure is None:
         others = Survey.of([other for other in listed if other != name], run.context, peek)
         survey.add_fallbacks(others, begun_earlier=listed[listed.index(name) + 1 :])
-    if items.has_model:
+    if items.models:
         _series(run, path, items).paths = listed or [index.lasting_name(own) for own in survey.own]
     return survey
 
 
 def _series(run: Run, path: PathLike, items: _Items) -> Series:
     """A checkpoint stands in for another only if it holds the same model and optimizers."""
-    return run.saves.series(run.state.module, (Location.of(path).parent.path, *items.optimizers))
+    module = next(iter(items.models.values())).module
+    return run.saves.series(module, (Location.of(path).parent.path, *items.optimizers))
 
 
 def _save(run: Run, path: PathLike, items: _Items) -> None:
     snapshot = Snapshot(run.context.world) if storage.is_sharded(run.context) else None
     keep = run.context.rank == 0
     checkpoint: dict[str, Any] = {layout.LIGHTNING_VERSION: _LAYOUT_OF_LIGHTNING}
-    if items.has_model:
-        state = run.state
-        checkpoint[layout.WEIGHTS] = snapshot.weights(state) if snapshot else state.weights(keep=keep)
+    for number, (name, state) in enumerate(items.models.items()):
+        weights = snapshot.weights(state) if snapshot else state.weights(keep=keep)
+        checkpoint[name if number else layout.WEIGHTS] = weights
     if items.optimizers:
-        state = run.state
         checkpoint[layout.OPTIMIZERS] = [
             snapshot.optimizer_state(state, optimizer) if snapshot else state.optimizer_state(optimizer, keep=keep)
-            for optimizer in items.optimizers.values()
+            for optimizer, state in ((each, items.state_of[each]) for each in items.optimizers.values())
         ]
         if run.scaler is not None:
             checkpoint[layout.LOSS_SCALE] = run.scaler.state_dict()
@@ -186,23 +196,25 @@ def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[s
         checkpoint = loaded.checkpoint
         ours = isinstance(checkpoint, dict) and layout.OURS in checkpoint
         layout.check(checkpoint, layout.OURS if ours else layout.WEIGHTS)
-        for key in ([layout.WEIGHTS] if items.has_model else []) + list(items.others):
+        models = _keys_of_models(checkpoint, items.models)
+        for key in items.others:
             if key not in checkpoint:
-                raise CheckpointError(_lacks("model" if key == layout.WEIGHTS else key))
+                raise CheckpointError(_lacks(key))
         optimizers = _pair(checkpoint, layout.OPTIMIZERS, items.optimizers)
         schedulers = _pair(checkpoint, layout.SCHEDULERS, items.schedulers)
     storage.confirm_same(path, loaded, run.context.world)
     run.saves.note_loaded(checkpoint)
-    if items.has_model or optimizers:
-        restorer = Restorer(path, run.state, run.context.world)
-        for optimizer, saved in optimizers:
-            restorer.check_optimizer(optimizer, saved)
-        if not isinstance(run.state, PartitionedState):  # so that damage shows before the weights have changed
-            optimizers = [(optimizer, restorer.fetch(saved)) for optimizer, saved in optimizers]
-        if items.has_model:
-            restorer.weights(checkpoint[layout.WEIGHTS])
-        for optimizer, saved in optimizers:
-            restorer.optimizer(optimizer, saved)
+    restorers = {own: Restorer(path, items.state_of[own], run.context.world) for own, _ in optimizers}
+    for optimizer, saved in optimizers:
+        restorers[optimizer].check_optimizer(optimizer, saved)
+    optimizers = [  # fetched now if they fit, so that damage shows before the weights have changed
+        (own, saved if isinstance(items.state_of[own], PartitionedState) else restorers[own].fetch(saved))
+        for own, saved in optimizers
+    ]
+    for key, state in models.items():
+        Restorer(path, state, run.context.world).weights(checkpoint.pop(key))
+    for optimizer, saved in optimizers:
+        restorers[optimizer].optimizer(optimizer, saved)
     with reported("load", path, run.context.world):
         for item, saved in (*schedulers, *((item, checkpoint.pop(name)) for name, item in items.others.items())):
             item.load_state_dict(fetch_all(saved))
@@ -212,6 +224,17 @@ def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[s
         if (position := checkpoint.get(layout.OURS, {}).get("data")) is not None:
             run.feed.load_state_dict(position)
     return {key: value for key, value in checkpoint.items() if key not in _RESERVED}
+
+
+def _keys_of_models(checkpoint: dict[str, Any], models: dict[str, TrainingState]) -> dict[str, TrainingState]:
+    """Each model by the entry that holds its weights: the one of its name or else, for one model, Lightning's."""
+    keys = {}
+    for name, state in models.items():
+        is_named = layout.OURS in checkpoint and isinstance(checkpoint.get(name), dict)
+        if (key := name if is_named else layout.WEIGHTS) in keys or key not in checkpoint:
+            raise CheckpointError(_lacks(name))
+        keys[key] = state
+    return keys
 
 
 def _pair(checkpoint: dict[str, Any], key: str, wanted: dict[str, Any]) -> list[tuple[Any, Any]]:

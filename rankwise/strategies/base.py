@@ -163,7 +163,7 @@ class Strategy(ModelHost):
     def shard(self, loader: Iterable[Any], *, train: bool = True) -> Iterable[Any]:
         """This rank's batches, on the device. Each pass over the result is the next epoch."""
         self._require_launch("shard")
-        self.feed.after_training_pass = self._after_epoch
+        self.feed.after_training_pass = self._after_epoch  # type: ignore[attr-defined, unused-ignore]
         return self.feed.shard(loader, self.place, train=train)
 
     def _after_epoch(self) -> None:

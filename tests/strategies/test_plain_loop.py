@@ -75,3 +75,4 @@ def test_the_model_handle_stands_for_the_module():
 
     assert (dtype, model.module.temperature, model.module.training) == (torch.bfloat16, 2.0, False)
     assert list(model.state_dict()) == list(dict(model.named_parameters())) == ["layer.weight", "layer.bias"]
+    assert list(dict(model.named_modules())) == ["", "layer"]

@@ -102,7 +102,7 @@ class TrainingState:
             return {name: parameters.get(name, value) for name, value in self.module.state_dict().items()}
 
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
-        """The module's whole state dict. A rank that passes ``keep=False`` takes part, but may get nothing."""
+        """The module's whole state dict. A rank that passes ``keep=False`` takes part, but may get no values."""
         return self.module.state_dict()
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -199,14 +199,13 @@ class PartitionedState(TrainingState):
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
         entries = self.entries()
         parameters = {id(parameter) for parameter in self.module.parameters()}
-        gathered: dict[int, Tensor | None] = {}
+        gathered: dict[int, Tensor] = {}
         weights = {}
         for name, value in entries.items():
             if id(value) in parameters and id(value) not in gathered:
                 whole = self.read_weight(value)
-                gathered[id(value)] = copy_to_cpu(whole) if keep else None
-            if keep:
-                weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
+                gathered[id(value)] = copy_to_cpu(whole) if keep else _Withheld.like(whole)
+            weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
         return weights
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -218,6 +217,11 @@ class PartitionedState(TrainingState):
             for name, value in parameters.items()
             if name in weights and weights[name].shape != self.shape(value)
         ]
+        if any(isinstance(value, _Withheld) for value in weights.values()):
+            raise ConfigurationError(
+                "These weights were gathered for a checkpoint, and only rank 0 has their values. To keep weights on "
+                "every rank, take state_dict() inside `with strategy.whole_weights():`."
+            )
         if strict:
             problems += [f"missing key {name!r}" for name in entries if name not in weights]
             problems += [f"unexpected key {name!r}" for name in weights if name not in entries]
@@ -250,6 +254,14 @@ class PartitionedState(TrainingState):
             for parameter, index in zip(group["params"], saved_group["params"], strict=True):
                 if index in saved["state"]:
                     self.write_moments(optimizer, parameter, saved["state"][index])
+
+
+class _Withheld(Tensor):
+    """What the ranks that write no checkpoint get for a weight: their hooks look entries up too. It takes no memory."""
+
+    @classmethod
+    def like(cls, whole: Tensor) -> Tensor:
+        return torch.zeros((), dtype=whole.dtype, device="cpu").expand(whole.shape).as_subclass(cls)
 
 
 def _refuse_gradient(copy: Tensor) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -163,7 +162,7 @@ class Strategy(ModelHost):
     def shard(self, loader: Iterable[Any], *, train: bool = True) -> Iterable[Any]:
         """This rank's batches, on the device. Each pass over the result is the next epoch."""
         self._require_launch("shard")
-        self.feed.after_training_pass = self._after_epoch  # type: ignore[attr-defined, unused-ignore]
+        self.feed.after_training_pass = self._after_epoch
         return self.feed.shard(loader, self.place, train=train)
 
     def _after_epoch(self) -> None:
@@ -204,6 +203,11 @@ class Strategy(ModelHost):
                 "Call strategy.setup(make_model, make_optimizer) first, inside the launch."
             )
         first, *others = self._models_in_backward()
+        if others and (mean_over is not None or self.feed.micro_batch is not None):
+            raise ConfigurationError(
+                "mean_over and global_batch_size weigh the gradients of one model, but several trained models have "
+                "run since their last step. Call the others under torch.no_grad(), or hold all in one nn.Module."
+            )
         # With several, the loss may miss any of them, so no engine can reduce while backward runs.
         with self.models.using(first), self.accumulate(self.is_accumulating or bool(others)):
             self.stepper.backward(loss, lambda scaled: scaled.backward(**kwargs), mean_over=mean_over)
@@ -212,11 +216,14 @@ class Strategy(ModelHost):
                 self.checks.after_shared_backward()
 
     def _models_in_backward(self) -> list[HeldModel]:
+        """Collective: the trained models that have run since their last step or else, those that the loop holds."""
         trained = self.models.trained
         if len(trained) == 1:
             return trained
-        called = highest_on_any_rank(self.collective, (model.was_called for model in trained))
-        return list(compress(trained, called)) or trained
+        claims = highest_on_any_rank(
+            self.collective, (2 if each.was_called else not each.is_dropped for each in trained)
+        )
+        return [model for model, claim in zip(trained, claims, strict=True) if claim == max(claims)]
 
     def step(
         self,

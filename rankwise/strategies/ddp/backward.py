@@ -8,33 +8,23 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.graph import nodes_behind
 from rankwise.strategies.replicas import listed
 
 Reduced = Mapping[Tensor, tuple[str, torch.Size]]
 """The reducer's parameters, with the name and shape that each had at set-up."""
 
 
-def nodes_of(loss: Tensor) -> set[Node]:
-    seen: set[Node] = set()
-    pending = [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-    return seen
-
-
 def leaves_of(loss: Tensor) -> set[Tensor]:
     """The tensors that ``loss`` sends gradients to."""
-    return {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+    return {node.variable for node in nodes_behind(loss) if hasattr(node, "variable")}
 
 
 def is_reentrant(loss: Tensor) -> bool:
     """Whether backward will start further ones, as torch's, DeepSpeed's and Megatron's ``CheckpointFunction`` do."""
-    return any("CheckpointFunction" in node.name() for node in nodes_of(loss))
+    return any("CheckpointFunction" in node.name() for node in nodes_behind(loss))
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import zip_longest
 
 from torch import nn
@@ -12,9 +10,6 @@ from torch import nn
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.gradients import highest_on_any_rank
-
-IN_LOCKSTEP = "_is_fsdp_managed_module"
-"""On a module with this attribute, transformers defaults to ``synced_gpus=True``, and LayerDrop skips no call."""
 
 
 class Routes:
@@ -35,13 +30,19 @@ class Routes:
 
     def compare(self, place: str) -> None:
         """Collective, on the host: raise on every rank unless all have come to ``place`` by the same route."""
+        self.meet(place, tolerated=())
+
+    def meet(self, place: str, *, tolerated: tuple[str, ...]) -> list[str]:
+        """``compare``, but ranks may differ if all their places start with one of ``tolerated``. Then returns those."""
         if self._collective.size == 1:
-            return
+            return []
         places, self._places = [*self._places, place], []
         digest = zlib.crc32("\n".join(places).encode()) >> 1
         if highest_on_any_rank(self._collective, [digest, -digest]) == [digest, -digest]:
-            return
+            return []
         routes = self._collective.gather_objects(places)
+        if all(route[-1].startswith(tolerated) for route in routes):
+            return [route[-1] for route in routes]
         fork = next(each for each in zip_longest(*routes, fillvalue=place) if len(set(each)) > 1)
         other = next(rank for rank, each in enumerate(fork) if each != fork[0])
         raise ConfigurationError(
@@ -50,17 +51,11 @@ class Routes:
         )
 
 
-@contextmanager
-def generating_in_lockstep(module: nn.Module) -> Iterator[None]:
-    """Inside, a rank whose text has ended goes on calling a Hugging Face model until the others' texts have too."""
-    layers = [layer for layer in module.modules() if _is_from_transformers(layer) and IN_LOCKSTEP not in vars(layer)]
-    for layer in layers:
-        vars(layer)[IN_LOCKSTEP] = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop(IN_LOCKSTEP, None)
+def keep_in_lockstep(module: nn.Module, *, generation: bool) -> None:
+    """Have transformers' LayerDrop call every layer and, with ``generation``, ``generate`` run until all ranks end."""
+    for layer in filter(_is_from_transformers, module.modules()):
+        if generation or not hasattr(layer, "generate"):
+            vars(layer)["_is_fsdp_managed_module"] = True
 
 
 def _is_from_transformers(layer: nn.Module) -> bool:

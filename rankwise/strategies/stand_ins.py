@@ -14,8 +14,8 @@ from rankwise.containers import copy_to_cpu
 from rankwise.errors import ConfigurationError
 
 USE_WHOLE_WEIGHTS = (
-    "Do this on every rank inside `with strategy.whole_weights():` (in a LightningModule, "
-    "self.trainer.strategy.whole_weights())."
+    "To read or change whole weights, do so on every rank inside `with strategy.whole_weights():` "
+    "(in a LightningModule, self.trainer.strategy.whole_weights())."
 )
 
 

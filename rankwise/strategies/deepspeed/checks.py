@@ -10,32 +10,18 @@ import torch
 
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.plan import Plan
+from rankwise.strategies.deepspeed import config_keys
 from rankwise.strategies.deepspeed.settings import (
     OFFLOAD_OPTIMIZER,
     OFFLOAD_PARAMETERS,
     ZERO,
     Settings,
-    unknown,
 )
 from rankwise.strategies.needs import Workload
 
 MICRO_BATCH = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
 
-# DeepSpeed ignores a top-level key that it does not know, so a misspelt section would silently do nothing.
-_TOP_LEVEL_KEYS = frozenset(
-    """
-    activation_checkpointing aio autotuning bf16 checkpoint comet comms_logger communication_data_type compile
-    csv_monitor data_efficiency data_parallel_size data_types dataloader_drop_last datastates_ckpt deterministic_mode
-    disable_allgather disable_python_gc dump_state expert_parallel flops_profiler fp16 gradient_accumulation_steps
-    gradient_allreduce_op gradient_clipping gradient_predivide_factor hybrid_engine log_level
-    managed_gradient_accumulation memory_breakdown optimizer pipeline prescale_gradients scheduler
-    seq_parallel_communication_data_type sequence_parallel_size steps_per_print tensor_parallel tensorboard timers
-    torch_autocast train_batch_size train_micro_batch_size_per_gpu use_data_before_expert_parallelism vocabulary_size
-    wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
-    zero_optimization
-    """.split()  # noqa: SIM905
-)
 # By reason, the settings that we cannot serve, each with the value that turns it off.
 _UNSUPPORTED: dict[str, dict[str, object]] = {
     "rankwise drives DeepSpeed for data parallelism only": {
@@ -70,9 +56,7 @@ _UNSUPPORTED: dict[str, dict[str, object]] = {
 
 def check_settings(settings: Settings) -> None:
     source = settings.source
-    for key in settings.config:
-        if key not in _TOP_LEVEL_KEYS and not key.startswith(("_", "$", "/", "#")):  # those are comments
-            raise unknown(source, key, _TOP_LEVEL_KEYS)
+    config_keys.check_plain_blocks(settings)
     stage = settings.get(f"{ZERO}.stage")
     if type(stage) is not int or stage not in range(4):
         raise ConfigurationError(f"{source} has stage={stage!r}, which is no ZeRO stage. Use 0, 1, 2 or 3.")

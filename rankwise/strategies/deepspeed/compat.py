@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
 
@@ -22,17 +24,21 @@ BORROWED = Borrowed(
         "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter",
         f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": """single_partition_of_fp32_groups partition_size
             round_robin_bit16_groups round_robin_bit16_offsets parallel_partitioned_bit16_groups averaged_gradients
-            all_grad_tensors setup_buckets reset_cpu_buffers finalize_gradient_accumulation_boundary
+            reduce_ipg_grads all_grad_tensors setup_buckets reset_cpu_buffers finalize_gradient_accumulation_boundary
             clear_backward_seen_flag _wait_for_offload_copies _release_preflattened_grad_buffers
             _offload_accumulated_param_ids _offload_partition_only_param_ids _offload_unpublished_param_ids""",
         f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3": """fp32_partitioned_groups_flat fp16_groups grad_position
             parameter_offload finalize_gradient_accumulation_boundary _swappable_optimizer_subgroup
             _optimizer_states_and_gradient_swap_in _writeback_swap_state _fill_missing_grad_partitions
-            __param_id_to_grad_partition""",
+            __param_id_to_grad_partition __reduce_and_partition_ipg_grads fp16_partitioned_groups_flat""",
         f"{_ZERO}.partition_parameters:Init": """_post_init_method _convert_to_zero_parameters linear_bk
-            _enable_mem_efficient_linear ds_id ds_shape ds_status ds_tensor ds_numel""",
+            _enable_mem_efficient_linear ds_id ds_shape ds_status ds_tensor ds_numel ds_persist
+            is_external_param ds_active_sub_modules all_gather_coalesced final_location""",
         f"{_ZERO}.parameter_offload": "ZeROOrderedDict",
-        f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": "reset_step",
+        f"{_ZERO}.parameter_offload:DeepSpeedZeRoOffload": """pre_sub_module_forward_function persistent_parameters
+            pre_sub_module_backward_function applied_pre_backward_ref_cnt ds_z3_leaf_module""",
+        f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": """reset_step release_sub_module
+            _invalidate_trace _clean_inflight_param_registry""",
         f"{_ZERO}.linear": "zero3_linear_wrap",
         f"{_ZERO}.utils": "os",
     },
@@ -41,10 +47,12 @@ FROM_TORCH = Borrowed(
     "torch",
     TESTED_TORCH,
     {
-        "torch._C": "_storage_Use_Count DisableTorchFunctionSubclass",
+        "torch._C": "_storage_Use_Count DisableTorchFunctionSubclass _current_graph_task_id",
+        "torch._C:_autograd": "_get_current_graph_task_keep_graph",
         "torch:UntypedStorage": "_cdata",
         "torch:Tensor": "_version",
-        "torch.nn:Module": "_parameters",
+        "torch.nn:Module": """_parameters _forward_pre_hooks _forward_hooks _backward_hooks _state_dict_hooks
+            _load_state_dict_pre_hooks""",
         "torch.utils._device": "_device_constructors",
         "torch._dynamo.eval_frame": "skip_code",
         "torch.ops:mkldnn": "_is_mkldnn_fp16_supported",
@@ -57,28 +65,31 @@ _ON_PARAMETERS = {
     *("_hp_mapping", "_dp_group", "_index_in_param_group", "load_hp_checkpoint_state"),
     *("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad"),
 }
-_ON_MODULES = {
+ON_MODULES = {
     *("ds_id", "ds_recompute_parameters", "ds_grads_remaining", "ds_inflight_param_registry", "ds_model_granularity"),
     *("ds_external_parameters", "all_parameters", "_external_params", "_original_parameters"),
     *("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"),
 }
 
 
+def users_attributes(parameter: Tensor) -> dict[str, Any]:
+    named = vars(parameter).items()
+    return {name: value for name, value in named if not (name in _ON_PARAMETERS or name.startswith(("ds_", "_ds_")))}
+
+
 def clean_parameter(parameter: Tensor) -> None:
-    attributes = vars(parameter)
-    for name in [name for name in attributes if name in _ON_PARAMETERS or name.startswith(("ds_", "_ds_"))]:
-        del attributes[name]
+    for name in vars(parameter).keys() - users_attributes(parameter):
+        del vars(parameter)[name]
 
 
-def clean_module(module: nn.Module) -> None:
-    from deepspeed.runtime.zero import linear, parameter_offload, partition_parameters
+def restore_linear() -> None:
+    """Stage 3 replaces ``linear`` for the whole process."""
+    from deepspeed.runtime.zero import linear, partition_parameters
 
-    for layer in module.modules():
-        attributes: dict[str, Any] = vars(layer)
-        if isinstance(attributes["_parameters"], parameter_offload.ZeROOrderedDict):
-            attributes["_parameters"] = dict(attributes["_parameters"].items())
-            for name in _ON_MODULES:
-                attributes.pop(name, None)
-    # Stage 3 replaces this for the whole process.
     if torch.nn.functional.linear is linear.zero3_linear_wrap:
         torch.nn.functional.linear = partition_parameters.InsertPostInitMethodToModuleSubClasses.linear_bk
+
+
+def intercept(owner: object, name: str, function: Callable[..., Any]) -> None:
+    """Send calls of one object's method to ``function``, which gets that method as its first argument."""
+    setattr(owner, name, partial(function, getattr(owner, name)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives import Collective
-from rankwise.errors import ConfigurationError
+from rankwise.strategies.deepspeed.arrivals import Arrivals, is_in_leaf
 from rankwise.strategies.deepspeed.partitions import Partitions
 from rankwise.strategies.gradients import Gradients, Pieces, highest_on_any_rank
 from rankwise.strategies.parameter_classes import gradient_property, restore_classes
@@ -25,15 +25,15 @@ class ZeroGradients(Gradients):
 
     edits_while_accumulating = False
 
-    def __init__(self, partitions: Partitions, names: dict[Tensor, str], collective: Collective, stage: int) -> None:
+    def __init__(self, partitions: Partitions, arrivals: Arrivals, collective: Collective, stage: int) -> None:
         super().__init__(collective)
-        self._partitions, self._names, self._collective, self._stage = partitions, names, collective, stage
+        self._partitions, self._arrivals, self._collective, self._stage = partitions, arrivals, collective, stage
         self.reduces_every_backward = stage > 1
         self._engine, self._zero = partitions.engine, partitions.zero
         self._index = {parameter: index for index, parameter in enumerate(partitions.parts)}
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._index]
+        self._in_leaves = list(filter(is_in_leaf, self._index))
+        arrivals.watch_reductions(self._zero)
         self._gather_on_read = gradient_property(self.read, self.write)
-        self._arrivals: list[Tensor] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -48,8 +48,7 @@ class ZeroGradients(Gradients):
 
     def close(self) -> None:
         self.expose(False)
-        for hook in self._hooks:
-            hook.remove()
+        self._arrivals.close()
 
     # Backward.
 
@@ -63,45 +62,18 @@ class ZeroGradients(Gradients):
         engine.set_gradient_accumulation_boundary(last)
         self._zero.clear_backward_seen_flag()
         engine._running_engine_backward = True
-        arrivals: list[Tensor] = []
-        self._arrivals = arrivals
         try:
             engine._backward_prologue()
-            differentiate(loss if self._zero.loss_scale == 1 else loss.float() * self._zero.loss_scale)
-            if self._stage > 1:
-                self._check_ranks_agree(arrivals)
+            with self._arrivals.recording() as arrived:
+                differentiate(loss if self._zero.loss_scale == 1 else loss.float() * self._zero.loss_scale)
             engine._backward_epilogue()
         finally:
-            engine._running_engine_backward, self._arrivals = False, None
-        self._used.update(arrivals)
+            engine._running_engine_backward = False
+        if leaves := self._in_leaves:
+            arrived.update(compress(leaves, highest_on_any_rank(self._collective, (p in arrived for p in leaves))))
+        self._used.update(arrived)
         self.pending, self._finished = True, last
         self.expose(True)
-
-    def _note(self, parameter: Tensor) -> None:
-        if self._arrivals is None:
-            raise ConfigurationError(
-                "loss.backward() was called directly, which DeepSpeed cannot follow. "
-                "Call strategy.backward(loss), or self.manual_backward(loss) in a LightningModule."
-            )
-        self._arrivals.append(parameter)
-
-    def _check_ranks_agree(self, arrivals: list[Tensor]) -> None:
-        """DeepSpeed adds up gradients by the order in which they arrive, whatever parameters they belong to."""
-        if self._collective.size == 1:
-            return
-        order = [0] * len(self._index)
-        for position, parameter in enumerate(arrivals, 1):
-            order[self._index[parameter]] = position
-        bounds = highest_on_any_rank(self._collective, [*order, *(-position for position in order)])
-        latest, earliest = bounds[: len(order)], bounds[len(order) :]
-        differing = [(p, not low) for p, high, low in zip(self._index, latest, earliest, strict=True) if high != -low]
-        if differing:
-            names = [self._names[p] for p, missed in differing if missed] or [self._names[p] for p, _ in differing]
-            raise ConfigurationError(
-                f"The ranks differ in whether, or in what order, these parameters got a gradient: "
-                f"{', '.join(names[:10])}. ZeRO stage {self._stage} would mix their gradients up. Run the same layers "
-                "on every rank, or use strategy='deepspeed_stage_1' or 'ddp_find_unused_parameters_true'."
-            )
 
     def finish(self) -> None:
         if self._finished:

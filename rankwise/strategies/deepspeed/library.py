@@ -16,7 +16,8 @@ import torch.distributed as dist
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.compat import BORROWED, FROM_TORCH
 from rankwise.strategies.deepspeed.config_file import Config
-from rankwise.strategies.deepspeed.settings import unknown
+from rankwise.strategies.deepspeed.config_keys import check_modelled_blocks
+from rankwise.strategies.deepspeed.settings import Settings
 
 
 def load(accelerator: str) -> ModuleType:
@@ -35,9 +36,10 @@ def load(accelerator: str) -> ModuleType:
     return deepspeed  # type: ignore[no-any-return]
 
 
-def validate(config: Config, source: str, accelerator: str) -> None:
+def validate(settings: Settings, config: Config, accelerator: str) -> None:
     """Run DeepSpeed's own parser, and say what it found in the user's terms."""
-    deepspeed = load(accelerator)
+    deepspeed, source = load(accelerator), settings.source
+    check_modelled_blocks(settings)
     try:
         deepspeed.runtime.config.DeepSpeedConfig(config)
     except Exception as error:
@@ -45,17 +47,8 @@ def validate(config: Config, source: str, accelerator: str) -> None:
             raise ConfigurationError(f"{source} is refused by DeepSpeed: {error}. Correct it.") from None
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"])
-        if problem["type"] == "extra_forbidden" and (known := _fields_of(getattr(error, "title", ""), key)):
-            raise unknown(source, key, known) from None
         where = f"{key}={problem['input']!r}" if key else "a value that DeepSpeed refuses"
         raise ConfigurationError(f"{source} has {where}: {problem['msg']}. Correct it.") from None
-
-
-def _fields_of(title: str, key: str) -> list[str]:
-    from deepspeed.runtime.config_utils import DeepSpeedConfigModel
-
-    models = [model for model in DeepSpeedConfigModel.__subclasses__() if model.__name__ == title and "." not in key]
-    return [field.alias or name for model in models for name, field in model.model_fields.items()]
 
 
 @contextmanager

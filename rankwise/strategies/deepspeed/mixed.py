@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils.hooks import RemovableHandle
 
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
@@ -75,13 +74,12 @@ def check_scaling(settings: Settings, precision: Precision) -> None:
         raise settings.contradiction("fp16.loss_scale", "at stage 0 the loss scale is always dynamic")
 
 
-def widen_norms(module: nn.Module) -> list[RemovableHandle]:
+def widen_norms(module: nn.Module) -> None:
     """Norm layers take any input with float32 weights, but with 16-bit ones neither float32 inputs nor statistics."""
-    hooks = []
     for layer in module.modules():
         if isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm):
-            hooks += [layer.register_forward_pre_hook(_widen), layer.register_forward_hook(_restore, always_call=True)]
-    return hooks
+            layer.register_forward_pre_hook(_widen)
+            layer.register_forward_hook(_restore, always_call=True)
 
 
 def _widen(layer: nn.Module, inputs: Any) -> None:

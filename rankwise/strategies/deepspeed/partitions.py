@@ -68,6 +68,10 @@ class Partitions(ABC):
         yield self.blocks[block].detach()
 
     @abstractmethod
+    def computing(self, block: int) -> Tensor | None:
+        """What the model computes with, laid out as that master block. None if it is on disk."""
+
+    @abstractmethod
     def gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         """This rank's parts of the finished gradients, still scaled. Only for reading."""
 
@@ -97,8 +101,12 @@ class FlatPartitions(Partitions):
             here = (begin - position, end - begin, 0, begin - first) if begin < end else (0, 0)
             self.parts[parameter] = Part(parameter.shape, *here)
         master, weights = self.blocks[0], zero.parallel_partitioned_bit16_groups[0][collective.rank]
+        self._weights: Tensor = weights
         if (master.dtype, master.device) == (weights.dtype, weights.device):
             master.data = weights.data  # float32 weights need no second copy
+
+    def computing(self, block: int) -> Tensor:
+        return self._weights
 
     def gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         zero = self.zero
@@ -156,6 +164,10 @@ class ParameterPartitions(Partitions):
         self.zero._optimizer_states_and_gradient_swap_in(block)
         yield self.blocks[block].detach()
         self.zero._writeback_swap_state(block, write_opt_state=write, write_gradients=False)
+
+    def computing(self, block: int) -> Tensor | None:
+        values: Tensor | None = self.zero.fp16_partitioned_groups_flat[block]
+        return values
 
     def gradients(self, parameters: list[Any]) -> list[Tensor]:
         by_id = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition

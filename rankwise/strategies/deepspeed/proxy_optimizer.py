@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,11 +31,17 @@ class ProxyOptimizer(Optimizer):
     a step count, and all decay whether or not they had a gradient.
     """
 
-    def __init__(self, optimizer: Optimizer, parameters: list[Tensor], collective: Collective) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        parameters: list[Tensor],
+        collective: Collective,
+        guard: AbstractContextManager[object],
+    ) -> None:
         super().__init__(parameters, {"lr": optimizer.param_groups[0].get("lr", 0.0)})
         self.optimizer = optimizer
         self.step_options: dict[str, Any] = {}
-        self._collective = collective
+        self._collective, self._step_guard = collective, guard
         self._moments: dict[Tensor, Moments] = {parameter: {} for parameter in parameters}
         self._stepping = False
 
@@ -79,7 +85,8 @@ class ProxyOptimizer(Optimizer):
             group["params"] = [slices[parameter] for parameter in parameters if parameter in slices]
         optimizer.state, outside, self._stepping = state, optimizer.state, True
         try:
-            optimizer.step(**self.step_options)
+            with self._step_guard:
+                optimizer.step(**self.step_options)
         finally:
             optimizer.state, self._stepping = outside, False
             for group, parameters in zip(optimizer.param_groups, owners, strict=True):

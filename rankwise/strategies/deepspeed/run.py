@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -12,23 +14,34 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import TrainingState, place_moments
 from rankwise.collectives import Collective
-from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
 from rankwise.strategies.deepspeed import compat, empty_guard, mixed
+from rankwise.strategies.deepspeed.arrivals import Arrivals
 from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
 from rankwise.strategies.deepspeed.config_file import Config
+from rankwise.strategies.deepspeed.edits import Edits
 from rankwise.strategies.deepspeed.filling import engine_config
+from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
+from rankwise.strategies.deepspeed.model_checks import (
+    advice_on_routes,
+    common_dtype,
+    trained_parameters,
+)
+from rankwise.strategies.deepspeed.module_changes import ModuleChanges
+from rankwise.strategies.deepspeed.optimizers import step_guard
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
 from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
-from rankwise.strategies.deepspeed.settings import Settings
-from rankwise.strategies.deepspeed.state import ZeroState
+from rankwise.strategies.deepspeed.settings import ZERO, Settings
+from rankwise.strategies.deepspeed.state import HeldModel, ZeroState
+from rankwise.strategies.deepspeed.state_dicts import StateDicts
 from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.mapped_weights import weights_on_cpu
 from rankwise.strategies.parameter_classes import restore_classes
 from rankwise.strategies.placement import share_timeout
 from rankwise.strategies.redirect import call_as_forward
+from rankwise.strategies.routes import Routes, keep_in_lockstep
 
 
 class ZeroRun:
@@ -47,20 +60,28 @@ class ZeroRun:
     ) -> None:
         self._module, self._precision, self._collective, self._stage = module, precision, collective, settings.stage
         names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
-        trained = [] if optimizer is None else _trained_parameters(optimizer, names)
+        trained = [] if optimizer is None else trained_parameters(optimizer, module, self._stage)
         narrowed = None if settings.get("torch_autocast.enabled") else precision.autocast
-        dtype = narrowed or _common_dtype(trained or list(names), names, strict=bool(trained))
+        dtype = narrowed or common_dtype(trained or list(names), names, strict=bool(trained))
         elements = sum(whole_shape(parameter).numel() + collective.size for parameter in names)
         self.config = engine_config(settings, dtype, elements=elements) | sizes
         if not precision.scale_loss:
             self.config["fp16"]["loss_scale"] = settings.get("fp16.loss_scale") or 1
 
-        self._weights = Weights(module, collective)
+        changes = self._changes = ModuleChanges(module)
+        routes = Routes(collective, advice_on_routes(self._stage))
+        is_quantised = self._stage == 3 and settings.get(f"{ZERO}.zero_quantized_weights", False)
+        self._weights = Weights(module, collective, gathers_lossily=is_quantised)
         sharder = make_sharder(deepspeed, self.config) if self._stage == 3 else None
         self._weights.load_from_module(narrowed, sharder)
         if sharder is not None and sharder.mem_efficient_linear:
             sharder._enable_mem_efficient_linear()
-        self.proxy = ProxyOptimizer(optimizer, trained, collective) if optimizer is not None else None
+        self.proxy = (
+            None
+            if optimizer is None
+            else ProxyOptimizer(optimizer, trained, collective, step_guard(settings, optimizer))
+        )
+        arrivals = Arrivals(trained, names, routes, self._stage)
         self.engine: Any = None
         self._in_step = False
         if self.proxy is not None or self._stage == 3:
@@ -71,24 +92,53 @@ class ZeroRun:
             self._ignore_within_steps(self.engine, "_forward_epilogue")
         groups = deepspeed.utils.groups
         share_timeout(collective, [groups._ZERO_PARAM_INTRA_PARALLEL_GROUP, *groups._ALL_TO_ALL_GROUP.values()])
-        if self._stage == 3:
-            offload = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
-            self._ignore_within_steps(offload.get_param_coordinator(), "reset_step")
-        self._hooks = mixed.widen_norms(module) if narrowed else []
+        self._gathering = self._take_over_gathering(routes) if self._stage == 3 else None
+        if narrowed:
+            mixed.widen_norms(module)
 
         partitions = self.gradients = None
         if self.proxy is not None:
             partitions = (ParameterPartitions if self._stage == 3 else FlatPartitions)(self.engine, collective)
-            self.gradients = ZeroGradients(partitions, names, collective, self._stage)
+            self.gradients = ZeroGradients(partitions, arrivals, collective, self._stage)
             self.proxy.bind(partitions, self.gradients)
-        self._weights.bind(self.engine, partitions)
-        self.state = ZeroState(module, self._weights, self.proxy, self.gradients)
+        self._weights.bind(self._gathering, partitions)
+        self._edits = Edits(names, self._weights, partitions, collective)
+        held = HeldModel(self._weights, self.gradients, StateDicts(module, self._weights), changes)
+        self.state = ZeroState(module, self.proxy, held)
+        changes.record()
         if self._stage == 3:
+            changes.unhook_layers_without_parameters()
             empty_guard.install(module)
+
+    def _take_over_gathering(self, routes: Routes) -> Gathering:
+        module, offload = self._module, getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
+        gathering = Gathering(offload, module, routes, self._collective)
+        self._ignore_within_steps(offload.get_param_coordinator(), "reset_step")
+        if self._collective.size > 1:
+            keep_in_lockstep(module, generation=not gathering.can_help)
+            for layer in module.modules():
+                if callable(getattr(type(layer), "generate", None)) and "generate" not in vars(layer):
+                    vars(layer)["generate"] = self._ending_together(gathering, layer.generate)
+        return gathering
+
+    def _ending_together(self, gathering: Gathering, generate: Any) -> Callable[..., Any]:
+        """A ``generate`` that any hook can call, and after which all ranks are ready for the user's own collectives."""
+
+        @wraps(generate)
+        def together(*args: Any, **kwargs: Any) -> Any:
+            if not self._in_step:
+                return self.forward(together, *args, **kwargs)
+            # Hugging Face's turns gradients off by itself.
+            with gathering.running(
+                evaluating=not torch.is_grad_enabled() or hasattr(generate.__self__, "generation_config")
+            ):
+                return generate(*args, **kwargs)
+
+        return together
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed's work around a forward pass is in hooks on the module. The engine's own would end autocast."""
-        module = self._module
+        module, gathering = self._module, self._gathering
 
         def step() -> tuple[Any]:
             self._in_step = True
@@ -98,9 +148,15 @@ class ZeroRun:
                 self._in_step = False
 
         with self._precision.computing(self._collective.device):
-            if function is module or self._in_step:
+            if self._in_step:
                 return function(*args, **kwargs)
-            return call_as_forward(module, module, step)[0]
+            with nullcontext() if gathering is None else gathering.running(evaluating=not torch.is_grad_enabled()):
+                return module(*args, **kwargs) if function is module else call_as_forward(module, module, step)[0]
+
+    def backward(self, loss: Tensor, differentiate: Callable[[Tensor], None], *, last: bool) -> None:
+        assert self.gradients is not None
+        with nullcontext() if self._gathering is None else self._gathering.differentiating(loss):
+            self.gradients.backward(loss, differentiate, last=last)
 
     def _ignore_within_steps(self, owner: Any, name: str) -> None:
         """DeepSpeed takes a step's own ``self(x)`` for a whole forward pass.
@@ -121,9 +177,14 @@ class ZeroRun:
         assert self.gradients is not None and self.proxy is not None
         if self.gradients.pending:
             self.gradients.expose(False)
-            self._weights.adopt_edits()
+            if self._gathering is not None:
+                self._gathering.free_all()
+            self._edits.before_step()
             self.proxy.step_options = options
             self.engine.step()
+            self._edits.after_step()
+            if self._gathering is not None:
+                self._gathering.gather_small()
         self.gradients.clear()
 
     def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
@@ -135,53 +196,25 @@ class ZeroRun:
         values = {}
         # Before destroy(), after which DeepSpeed's copies can no longer be read.
         if communicate:
-            if self._stage == 3:
-                self.engine.optimizer.empty_partition_cache()
+            if self._gathering is not None:
+                self._gathering.free_all()
             with weights_on_cpu(self._collective, mapped=self._stage == 3 and not fits_one_rank) as keep:
                 values = self._weights.collect(keep)
         if proxy is not None:
             proxy.release(keep_moments=communicate)
         self.state.close()
-        for hook in self._hooks:
-            hook.remove()
         if self.engine is not None:
             self.engine.destroy()
-        compat.clean_module(module)
+        self._changes.undo()
+        compat.restore_linear()
         self._weights.restore_module(values)
         if proxy is None:
             return TrainingState(module)
         if communicate and not fits_one_rank:
-            return ZeroState(module, None, proxy, None)
+            return ZeroState(module, proxy)
         for group in proxy.optimizer.param_groups if communicate else ():
             for parameter in filter(proxy.holds, group["params"]):
                 if moments := proxy.read_moments(parameter):
                     like = torch.empty(0, dtype=torch.float32, device="cpu")
                     proxy.optimizer.state[parameter] = place_moments(moments, like, group)
         return TrainingState(module, [proxy.optimizer])
-
-
-def _trained_parameters(optimizer: Optimizer, names: dict[Tensor, str]) -> list[Tensor]:
-    given = {parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
-    if strangers := [tuple(parameter.shape) for parameter in given if parameter not in names]:
-        raise ConfigurationError(
-            f"The optimizer holds tensors of shapes {strangers[:5]} that are not parameters of the model, and "
-            "DeepSpeed shards only those. Make each an nn.Parameter of the model."
-        )
-    if not given:
-        raise ConfigurationError(
-            "No parameter in the optimizer requires a gradient, so DeepSpeed has nothing to train. Unfreeze one."
-        )
-    return [parameter for parameter in names if parameter in given]
-
-
-def _common_dtype(parameters: list[Tensor], names: dict[Tensor, str], *, strict: bool) -> torch.dtype:
-    examples = {parameter.dtype: names[parameter] for parameter in reversed(parameters)}
-    if len(examples) == 1 and examples.keys() <= {torch.float32, torch.float16, torch.bfloat16}:
-        return next(iter(examples))
-    if not strict:
-        return torch.float32
-    found = ", ".join(f"{name} is {dtype}" for dtype, name in examples.items())
-    raise ConfigurationError(
-        f"DeepSpeed trains weights of one dtype, of 32 bits at most, but {found}. "
-        "Call model.float(), or choose a precision such as 'bf16-mixed'."
-    )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.errors import ConfigurationError, suggest
+from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.config_file import Config, normalised, read_config
 
 CONFIG_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
@@ -188,15 +188,3 @@ def assign(config: Config, path: str, value: Any) -> None:
             config[key] = {}
         config = config[key]
     config[last] = value
-
-
-def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def unknown(source: str, path: str, known: Iterable[str]) -> ConfigurationError:
-    return ConfigurationError(f"{source} has the unknown key {path!r}. {suggest(path.rpartition('.')[2], known)}")

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import Moments, PartitionedState
-from rankwise.strategies.deepspeed.building import is_sharded, whole_shape
+from rankwise.strategies.deepspeed.building import whole_shape
+from rankwise.strategies.deepspeed.compat import users_attributes
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
+from rankwise.strategies.deepspeed.module_changes import ModuleChanges
 from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
-from rankwise.strategies.deepspeed.weights import Weights
+from rankwise.strategies.deepspeed.state_dicts import StateDicts
+from rankwise.strategies.deepspeed.weights import Weights, held_part
+
+
+class HeldModel(NamedTuple):
+    """How to reach a model while the engine holds it."""
+
+    weights: Weights
+    gradients: ZeroGradients | None
+    state_dicts: StateDicts
+    changes: ModuleChanges
 
 
 class ZeroState(PartitionedState):
-    """Whichever of ``weights``, ``proxy`` and ``gradients`` is None is not partitioned."""
+    """Without ``model`` the weights are whole again, and only the optimizer's state is partitioned."""
 
-    def __init__(
-        self, module: nn.Module, weights: Weights | None, proxy: ProxyOptimizer | None, gradients: ZeroGradients | None
-    ) -> None:
+    def __init__(self, module: nn.Module, proxy: ProxyOptimizer | None, model: HeldModel | None = None) -> None:
         super().__init__(module, [] if proxy is None else [proxy.optimizer])
-        self._weights, self._proxy, self._gradients = weights, proxy, gradients
+        self._proxy, self._model = proxy, model
+        self._weights = None if model is None else model.weights
+        self._gradients = None if model is None else model.gradients
         self._hooks = []
         for optimizer in self.optimizers:  # its own methods would otherwise silently save and load nothing
             self._hooks.append(optimizer.register_state_dict_post_hook(lambda own, _: self.optimizer_state(own)))
@@ -48,11 +61,21 @@ class ZeroState(PartitionedState):
     def read_weight(self, parameter: Tensor) -> Tensor:
         return super().read_weight(parameter) if self._weights is None else self._weights.read(parameter)
 
-    def held_weight(self, parameter: Any) -> Tensor | None:
-        if not is_sharded(parameter):
-            return super().held_weight(parameter)
-        part: Tensor = parameter.ds_tensor
-        return part if part.numel() == parameter.ds_tensor.ds_numel else None  # else it is on NVMe
+    def held_weight(self, parameter: Tensor) -> Tensor | None:
+        return held_part(parameter)
+
+    def entries(self) -> dict[str, Any]:
+        with nullcontext() if self._model is None else self._model.state_dicts.listing_parameters():
+            return super().entries()
+
+    def ordinary_modules(self, module: nn.Module) -> AbstractContextManager[None]:
+        return nullcontext() if self._model is None else self._model.changes.set_aside(module)
+
+    def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
+        dtype = parameter.dtype if self._weights is None else self._weights.users_dtype(parameter)
+        copy = nn.Parameter(self.read_weight(parameter).to(device, dtype, copy=True), parameter.requires_grad)
+        vars(copy).update(users_attributes(parameter))
+        return copy
 
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
         if self._weights is None:

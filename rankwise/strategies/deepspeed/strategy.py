@@ -22,7 +22,7 @@ from rankwise.options import Options
 from rankwise.plan import Plan
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
-from rankwise.strategies.deepspeed import checks, filling, library, mixed, optimizers
+from rankwise.strategies.deepspeed import checks, filling, library, mixed, model_checks, optimizers
 from rankwise.strategies.deepspeed.building import DefaultDevice, as_if_whole, make_sharder
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.run import ZeroRun
@@ -117,9 +117,14 @@ class DeepSpeed(Strategy):
         checks.check_plan(settings, plan)
         mixed.check_scaling(settings, plan.parts.precision)
         # Importing DeepSpeed may start CUDA, which a process that is about to fork must not.
-        if settings.is_users and not (plan.accelerator == "cuda" and plan.launcher == "fork"):
-            config = filling.engine_config(settings, plan.parts.precision.compute_dtype)
-            library.validate(config, settings.source, plan.accelerator)
+        if not (plan.accelerator == "cuda" and plan.launcher == "fork"):
+            self._validate_config(plan)
+
+    def _validate_config(self, plan: Plan) -> None:
+        if self._settings.is_users:
+            config = filling.engine_config(self._settings, plan.parts.precision.compute_dtype)
+            library.validate(self._settings, config, plan.accelerator)
+            optimizers.check_scheduler_arguments(self._settings)
 
     def check_workload(self, workload: Workload) -> None:
         super().check_workload(workload)
@@ -165,8 +170,10 @@ class DeepSpeed(Strategy):
         settings, workload = self._settings, self.workload
         self._run = self._reducer = None  # a copy of a strategy at work has the original's
         with self._deepspeed() as deepspeed:
+            if self.plan.accelerator == "cuda" and self.plan.launcher == "fork":
+                self._validate_config(self.plan)
             deepspeed.checkpointing.configure(None, deepspeed_config=filling.engine_config(settings, torch.float32))
-            _check_module(deepspeed, module)
+            model_checks.check_module(deepspeed, module)
         with as_if_whole(self.device):
             if self.precision.dtype is not None:
                 _convert(module, self.precision.dtype)
@@ -234,7 +241,7 @@ class DeepSpeed(Strategy):
     def _stop(self, *, communicate: bool, fits_one_rank: bool) -> None:
         run, self._run = self._run, None
         assert run is not None
-        if self.scaler is not None:
+        if self.scaler is not None and run.proxy is not None:
             self.scaler.bind(None)
         self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
         self.wrapper, self.gradients = self.module, Gradients()
@@ -259,8 +266,8 @@ class DeepSpeed(Strategy):
         self._start(self.module)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
-        if isinstance(self.gradients, ZeroGradients):
-            self.gradients.backward(loss, differentiate, last=self.syncing)
+        if self._run is not None and self._run.gradients is not None:
+            self._run.backward(loss, differentiate, last=self.syncing)
         else:
             super().run_backward(loss, differentiate)
 
@@ -305,18 +312,3 @@ def _convert(module: nn.Module, dtype: torch.dtype) -> None:
     tensors = (*module.parameters(), *module.buffers())
     if any(tensor.is_floating_point() and tensor.dtype is not dtype for tensor in tensors):
         module.to(dtype=dtype)
-
-
-def _check_module(deepspeed: ModuleType, module: nn.Module) -> None:
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise ConfigurationError(
-                f"The parameter {name} has no values yet (it is lazy, or on the meta device), so DeepSpeed cannot "
-                "shard it. Give it its size and values in configure_model."
-            )
-    for name, layer in module.named_modules():
-        if isinstance(layer, deepspeed.moe.layer.MoE | deepspeed.PipelineModule):
-            raise ConfigurationError(
-                f"{name or 'The model'} is a {type(layer).__name__}, whose weights differ between ranks. rankwise "
-                "drives DeepSpeed for data parallelism only: use ordinary layers."
-            )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rankwise.collectives import Collective
 from rankwise.strategies.deepspeed import compat
 from rankwise.strategies.deepspeed.building import is_sharded, is_whole
+from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
 
 
@@ -20,14 +21,16 @@ class Weights:
     DeepSpeed makes its master copy from weights that are 16-bit already, and makes none of frozen ones.
     """
 
-    def __init__(self, module: nn.Module, collective: Collective) -> None:
+    def __init__(self, module: nn.Module, collective: Collective, *, gathers_lossily: bool) -> None:
         self._collective = collective
         self._dtypes: dict[Tensor, torch.dtype] = {parameter: parameter.dtype for parameter in module.parameters()}
         self._exact: dict[Tensor, tuple[Part, Tensor]] = {}
         """Unrounded values, of the parameters that have no master copy."""
-        self._versions: dict[Tensor, int] = {}
+        self._written: set[Tensor] = set()
         self._partitions: Partitions | None = None
-        self._engine: Any = None
+        self._gathering: Gathering | None = None
+        self.gathers_lossily = gathers_lossily
+        """Stage 3 quantises weights on their way, so a whole parameter is not what the shards hold."""
 
     def load_from_module(self, dtype: torch.dtype | None, sharder: Any = None) -> None:
         """Give all ranks the values of rank zero, in ``dtype``. With a ``sharder``, each keeps only its part."""
@@ -48,12 +51,11 @@ class Weights:
             if sharder is not None:
                 sharder._convert_to_zero_parameters([parameter])
 
-    def bind(self, engine: Any, partitions: Partitions | None) -> None:
+    def bind(self, gathering: Gathering | None, partitions: Partitions | None) -> None:
         """Put the unrounded values into the master copy that the engine has made."""
-        self._engine, self._partitions = engine, partitions
+        self._gathering, self._partitions = gathering, partitions
         if partitions is not None:
             self._unround_masters(partitions)
-            self._versions = {p: p._version for p in partitions.parts if not is_sharded(p)}
         for parameter, (kept, values) in self._exact.items():
             part = Part.even(kept.shape, self._collective)
             self._exact[parameter] = part, values[part.start - kept.start :][: part.size].clone()
@@ -66,39 +68,55 @@ class Weights:
                     (kept, values), part = self._exact.pop(parameter), partitions.parts[parameter]
                     part.of_block(master).copy_(values[part.start - kept.start :][: part.size])
 
-    def adopt_edits(self) -> None:
-        """Carry a user's in-place changes, such as a clamp, over to the master copy. The step would undo them."""
-        for parameter, version in self._versions.items():
-            if parameter._version != version:
-                assert self._partitions is not None
-                self._versions[parameter] = parameter._version
-                part = self._partitions.parts[parameter]
-                master = part.of_block(self._partitions.blocks[0].detach())
-                master.copy_(_unrounded(part.of_whole(parameter).to(master.device), master))
+    def holds(self, parameter: Tensor) -> bool:
+        return parameter in self._dtypes
+
+    def users_dtype(self, parameter: Tensor) -> torch.dtype:
+        return self._dtypes.get(parameter, parameter.dtype)
+
+    def is_rounded(self, parameter: Tensor) -> bool:
+        return self.users_dtype(parameter) is not parameter.dtype
+
+    @property
+    def rounded_frozen(self) -> list[Tensor]:
+        return list(self._exact)
+
+    def take_written(self) -> set[Tensor]:
+        """The parameters that ``write`` has set since the last call."""
+        written, self._written = self._written, set()
+        return written
 
     def read(self, parameter: Any) -> Tensor:
+        """Collective: the whole parameter, with any edits that have yet to reach the master copy."""
         if self._partitions is not None and parameter in self._partitions.parts:
-            if self._versions.get(parameter, parameter._version) != parameter._version:
-                self.adopt_edits()
             part = self._partitions.parts[parameter]
-            with self._partitions.opened(part.block) as master:
-                return part.assemble(part.of_block(master), self._collective)
-        if is_sharded(parameter) and parameter.ds_status.name == "INFLIGHT":  # prefetched for a layer that did not run
-            self._engine.optimizer.empty_partition_cache()
-        current = _gathered(parameter)
+            with self._partitions.opened(part.block) as block:
+                master = part.of_block(block)
+                if is_whole(parameter) and not self.gathers_lossily:
+                    master = unrounded(part.of_whole(parameter).to(master.device), master)
+                elif (shard := held_part(parameter)) is not None:
+                    master = unrounded(shard[: part.size].to(master.device), master)
+                return part.assemble(master, self._collective)
+        current = self.current(parameter)
         if parameter not in self._exact:
             return current
         part, values = self._exact[parameter]
-        return _unrounded(current, part.assemble(values, self._collective))
+        return unrounded(current, part.assemble(values, self._collective))
 
+    def current(self, parameter: Any) -> Tensor:
+        """Collective: the whole of the values that the model computes with."""
+        self._drop_if_prefetched(parameter)
+        return _gathered(parameter)
+
+    @torch.no_grad()
     def write(self, parameter: Any, value: Tensor) -> None:
+        """Communicates only for a shard that is on disk."""
+        self._written.add(parameter)
+        self._drop_if_prefetched(parameter)
+        if is_whole(parameter):
+            parameter.data.copy_(value)
         if is_sharded(parameter):
-            if parameter.ds_status.name != "NOT_AVAILABLE":
-                self._engine.optimizer.empty_partition_cache()
-            parameter.all_gather()
-        parameter.data.copy_(value)
-        if is_sharded(parameter):
-            parameter.partition(has_been_updated=True)
+            self._write_shard(parameter, value)
         if self._partitions is not None and parameter in self._partitions.parts:
             part = self._partitions.parts[parameter]
             with self._partitions.opened(part.block, write=True) as master:
@@ -106,6 +124,19 @@ class Weights:
         elif parameter in self._exact:
             part, values = self._exact[parameter]
             values.copy_(part.of_whole(value))
+
+    def _write_shard(self, parameter: Any, value: Tensor) -> None:
+        if parameter.ds_tensor.final_location == "nvme" or parameter.ds_secondary_tensor is not None:
+            parameter.all_gather()
+            parameter.data.copy_(value)
+            parameter.partition(has_been_updated=True)
+        else:
+            part = Part.even(parameter.ds_shape, self._collective)
+            parameter.ds_tensor[: part.size].copy_(part.of_whole(value))
+
+    def _drop_if_prefetched(self, parameter: Any) -> None:
+        if self._gathering is not None and is_sharded(parameter) and parameter.ds_status.name == "INFLIGHT":
+            self._gathering.drop_prefetched()
 
     def collect(self, copy: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
         """A copy of every parameter, whole and in the user's dtype."""
@@ -130,6 +161,14 @@ def _gathered(parameter: Any) -> Tensor:
     return whole
 
 
-def _unrounded(current: Tensor, exact: Tensor) -> Tensor:
+def held_part(parameter: Any) -> Tensor | None:
+    """This rank's shard or, below stage 3, the whole parameter. None if it is on disk."""
+    if not is_sharded(parameter):
+        return parameter.detach()  # type: ignore[no-any-return]
+    part: Tensor = parameter.ds_tensor
+    return part if part.numel() == parameter.ds_tensor.ds_numel else None
+
+
+def unrounded(current: Tensor, exact: Tensor) -> Tensor:
     """``exact``, except where ``current`` is no longer its rounding."""
     return torch.where(current == exact.to(current.dtype), exact, current.to(exact.dtype))

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 import rankwise
 from rankwise import ConfigurationError
 from rankwise.strategies import DeepSpeed
+from rankwise.strategies.deepspeed.settings import assign
 from tests.strategies.deepspeed.support import QUIET, Module, loader
 
 TEXT = '{\n  "zero_optimization": {\n    "stage": 3,\n    "reduce_bucket_size": 5e8\n  }\n}\n'
@@ -129,7 +130,10 @@ def test_lightnings_arguments_make_the_config_that_lightning_makes():
         ),
         ({"exclude_frozen_parameters": True}, "exclude_frozen_parameters=True is not supported"),
         ({"config": {"zero_optimisation": {}}}, "Did you mean 'zero_optimization'"),
-        ({"config": {"zero_optimization": {"stge": 3}}}, "unknown key 'stge'. Did you mean 'stage'"),
+        (
+            {"config": {"zero_optimization": {"stge": 3}}},
+            "unknown key 'stge' in zero_optimization. Did you mean 'stage'",
+        ),
         ({"config": {"zero_optimization": {"reduce_bucket_size": "big"}}}, "reduce_bucket_size='big'"),
         ({"config": {"zero_optimization": 3}}, "must be an object"),
         ({"config": {"fp16": {"initial_scale_power": "16"}}}, "initial_scale_power='16'. Give a number"),
@@ -144,6 +148,58 @@ def test_lightnings_arguments_make_the_config_that_lightning_makes():
 def test_bad_settings_are_refused_when_connecting(options, message):
     with pytest.raises(ConfigurationError, match=message):
         connect(DeepSpeed(**options))
+
+
+def test_a_misspelt_key_at_any_depth_is_refused_with_the_nearest_one():
+    for path, value, meant in [
+        ("optimizer.param", {"lr": 1e-5}, "params"),
+        ("optimizer.params.weight_decy", "auto", "weight_decay"),
+        ("scheduler.parms", {}, "params"),
+        ("scheduler.params.warmup_steps", 3, "warmup_num_steps"),
+        ("activation_checkpointing.cpu_checkpoint", True, "cpu_checkpointing"),
+        ("torch_autocast.enable", True, "enabled"),
+        ("data_types.grad_acum_dtype", "fp32", "grad_accum_dtype"),
+        ("aio.blocksize", 1024, "block_size"),
+        ("flops_profiler.enable", True, "enabled"),
+        ("checkpoint.parallel_write.pipeline_stages", True, "pipeline_stage"),
+        ("timers.throughput.synchronised", False, "synchronized"),
+        ("bf16.enable", "auto", "enabled"),
+        ("wandb.projet", None, "project"),
+        ("zero_optimization.stage3_prefetch_bucket", "auto", "stage3_prefetch_bucket_size"),
+        ("zero_optimization.offload_optimizer.devise", "cpu", "device"),
+        ("zero_optimization.leaf_module.name", ["moe"], "names"),
+    ]:
+        config = {"optimizer": {"type": "AdamW"}, "scheduler": {"type": "WarmupLR"}}
+        assign(config, path, value)
+        block, _, key = path.rpartition(".")
+        with pytest.raises(ConfigurationError, match=f"unknown key '{key}' in {block}. Did you mean '{meant}'"):
+            connect(DeepSpeed(config=config))
+
+
+def test_the_keys_that_deepspeed_takes_are_accepted():
+    from deepspeed.profiling.config import DeepSpeedFlopsProfilerConfig
+    from deepspeed.runtime.activation_checkpointing.config import ACT_CHKPT_DEFAULT
+    from deepspeed.runtime.model_checkpointing.config import get_checkpoint_config
+    from deepspeed.runtime.swap_tensor.aio_config import AIO_DEFAULT_DICT
+
+    config = {
+        "activation_checkpointing": ACT_CHKPT_DEFAULT | {"_why": "a comment"},
+        "aio": AIO_DEFAULT_DICT,
+        "flops_profiler": vars(DeepSpeedFlopsProfilerConfig({})),
+        "checkpoint": get_checkpoint_config({"checkpoint": {"writer": {}}}),
+        "fp16": {"enabled": "auto", "loss_scale": 0, "hysteresis": 2, "consecutive_hysteresis": False},
+        "optimizer": {"type": "Adam", "params": {"lr": "auto", "betas": "auto", "adam_w_mode": True}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_type": "linear"}},
+        "zero_optimization": {
+            "stage": 3,
+            "offload_param": {"device": "cpu", "pin_memory": True},
+            "stage3_max_live_parameters": 1e9,
+            "prefetch_bucket_size": "auto",
+            "stage3_gather_16bit_weights_on_model_save": True,
+        },
+    }
+
+    assert connect(DeepSpeed(config=config)).stage == 3
 
 
 @pytest.mark.parametrize(

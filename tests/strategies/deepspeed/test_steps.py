@@ -189,7 +189,7 @@ def layers_that_differ_by_rank(strategy):
 def test_a_layer_that_only_some_ranks_run_is_exact_at_stage_1_and_named_at_stage_2():
     results = under_each(layers_that_differ_by_rank, ["0", "1", "2 offload"])
 
-    assert "got a gradient: extra.weight, extra.bias" in results.pop("2 offload")
+    assert "where rank 1 reached the gradient of extra." in results.pop("2 offload")
     assert_all_close(results, layers_that_differ_by_rank(PlainTorch()))
 
 

@@ -137,10 +137,16 @@ def cpu_has_fp16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-def check_loop(settings: Settings, workload: Workload) -> None:
+def check_loop(settings: Settings, workload: Workload, global_batch_size: int | None) -> None:
     if not workload.training:
         return
-    if workload.accumulation is None:
+    if global_batch_size is not None:
+        settings.agree("train_batch_size", global_batch_size, f"global_batch_size={global_batch_size}")
+        if settings.get(ACCUMULATION, 1) != 1 and settings.get(ACCUMULATION) != workload.accumulation:
+            raise settings.contradiction(
+                ACCUMULATION, f"accumulation follows from global_batch_size={global_batch_size}"
+            )
+    elif workload.accumulation is None:
         settings.agree(ACCUMULATION, 1, "a plain loop accumulates by itself, under strategy.accumulate()")
     else:
         settings.agree(ACCUMULATION, workload.accumulation, f"accumulate_grad_batches={workload.accumulation}")

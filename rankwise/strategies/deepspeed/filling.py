@@ -14,16 +14,19 @@ from rankwise.strategies.deepspeed.settings import AUTO, ZERO, Settings
 _LIGHTNING_BUCKET = 200_000_000
 
 
-def batch_sizes(settings: Settings, *, loader: int | None, accumulation: int, ranks: int) -> Config:
-    """The three sizes that DeepSpeed wants. ``loader`` is None where the batch size is not known."""
+def batch_sizes(settings: Settings, *, loader: int | None, accumulation: int, ranks: int, is_derived: bool) -> Config:
+    """The three sizes that DeepSpeed wants. ``loader`` is None where the batch size is not known.
+
+    With ``is_derived``, ``global_batch_size`` decides the step's rows, which need not be this product.
+    """
     if loader is not None:
         settings.agree(MICRO_BATCH, loader, f"the training loader has batch_size={loader}")
     stated_total = settings.get("train_batch_size", 0)
     micro = loader or settings.get(MICRO_BATCH) or max(1, stated_total // (accumulation * ranks))
     total = micro * accumulation * ranks
-    settings.agree(
-        "train_batch_size", total, f"batch size {micro} x accumulation {accumulation} x {ranks} ranks is {total}"
-    )
+    if not is_derived:
+        product = f"batch size {micro} x accumulation {accumulation} x {ranks} ranks is {total}"
+        settings.agree("train_batch_size", total, product)
     return {MICRO_BATCH: micro, ACCUMULATION: accumulation, "train_batch_size": total}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -165,8 +164,7 @@ class Gathering:
         try:
             yield
         except RuntimeError as error:
-            is_about_sizes = not isinstance(error, RankwiseError) and re.search(r"size|shape|dimension", str(error))
-            if not (is_about_sizes and (name := self._bypassed(loss))):
+            if isinstance(error, RankwiseError | torch.OutOfMemoryError) or not (name := self._bypassed(loss)):
                 raise
             raise ConfigurationError(
                 f"The loss reaches {name} without passing through the output of the module that uses it, so ZeRO "

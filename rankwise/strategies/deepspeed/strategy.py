@@ -128,7 +128,7 @@ class DeepSpeed(Strategy):
 
     def check_workload(self, workload: Workload) -> None:
         super().check_workload(workload)
-        checks.check_loop(self._settings, workload)
+        checks.check_loop(self._settings, workload, self.plan.options.global_batch_size)
 
     def notes(self) -> dict[str, str]:
         settings = self._settings
@@ -192,6 +192,7 @@ class DeepSpeed(Strategy):
                 loader=self._logged_batch_size or workload.batch_size(),
                 accumulation=workload.accumulation or 1,
                 ranks=self.world_size,
+                is_derived=self.plan.options.global_batch_size is not None,
             )
         self._start(module)
 

@@ -206,6 +206,7 @@ def test_the_keys_that_deepspeed_takes_are_accepted():
     ("config", "flags", "message"),
     [
         ({"gradient_accumulation_steps": 4}, {"accumulate_grad_batches": 2}, "steps=4, but accumulate_grad_batches=2"),
+        ({"train_batch_size": 24}, {"global_batch_size": 12}, "train_batch_size=24, but global_batch_size=12"),
         ({"gradient_clipping": 1.5}, {"gradient_clip_val": 0.5}, "clipping=1.5, but gradient_clip_val=0.5"),
         ({"gradient_clipping": 1}, {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "clips by value"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "enabled=False, but precision='bf16-mixed'"),

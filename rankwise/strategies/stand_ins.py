@@ -7,6 +7,7 @@ from typing import Any, NoReturn, cast
 
 from torch import Tensor
 
+from rankwise.checkpoints import layout
 from rankwise.checkpoints.deferred import Deferred, rewrite
 from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.collectives import Collective
@@ -43,6 +44,7 @@ def put_whole_weights(checkpoint: dict[str, Any], state: TrainingState, collecti
     """
     if not isinstance(state, PartitionedState):
         return
+    _gather_copies_of_shards(checkpoint.get(layout.WEIGHTS), collective)
     parameters = list(state.module.parameters())
     indices = {_memory(parameter): index for index, parameter in enumerate(parameters)}
     found: dict[int, int] = {}
@@ -62,6 +64,16 @@ def put_whole_weights(checkpoint: dict[str, Any], state: TrainingState, collecti
         wholes[index] = copy_to_cpu(whole) if is_writer else None
     if found:
         checkpoint.update(rewrite(lambda _, leaf: wholes[found[id(leaf)]] if id(leaf) in found else leaf, checkpoint))
+
+
+def _gather_copies_of_shards(weights: Any, collective: Collective) -> None:
+    """Copies of FSDP's shards, such as ``p.detach().cpu()``, can be gathered if every rank's hook has made them."""
+    entries = weights.items() if isinstance(weights, dict) else ()
+    spread = {name for name, each in entries if hasattr(type(each), "full_tensor")}
+    for name in sorted(spread.intersection(*collective.gather_objects(spread))):
+        whole = weights[name].detach().to(collective.device).full_tensor()
+        if collective.rank == 0:
+            weights[name] = copy_to_cpu(whole)
 
 
 def _memory(tensor: Tensor) -> object:

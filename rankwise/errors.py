@@ -12,6 +12,10 @@ class ConfigurationError(RankwiseError):
     """Flags, environment or model ask for something that cannot be done. Names the value, the cause and the fix."""
 
 
+class OutsideJobError(ConfigurationError):
+    """Several nodes were asked for, and nothing says where they are."""
+
+
 class CheckpointError(RankwiseError):
     """A checkpoint could not be written or read. Raised on every rank."""
 

@@ -52,6 +52,8 @@ class Reader:
         """Whether a batch may be read before the previous one's step."""
         self.limit: int | None = None
         """The most batches that the loop will take from a pass."""
+        self.ends_at_its_length = False
+        """The loop never asks for more batches than the loader's length, and some loaders raise if anybody does."""
         self.was_warm = False
         """Its persistent workers were running when the checkpoint was saved."""
         self.digests: list[int | None] | None = None
@@ -118,6 +120,8 @@ class Reader:
     def _in_step(self, batches: CursorBatches) -> CursorBatches:
         if self.context.world_size == 1:
             return batches
+        if self.ends_at_its_length and (length := length_of(self.loader)) is not None:
+            batches = islice(batches, max(0, length - (self.cursor.steps if self.cursor else 0)))
         if self.purpose is Purpose.TRAIN:
             self.reads_ahead = True
             if self.limit is not None:  # a stream may go on in the next epoch from wherever it was left

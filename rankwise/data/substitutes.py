@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from rankwise.context import RankContext
 from rankwise.data import randomness
@@ -33,10 +33,43 @@ class Part:
         return self.batch_split.steps(len(self.source.sampler))
 
     def __iter__(self) -> Iterator[Any]:
-        units = iterate(self.source.sampler)
+        yield from self.batches_of(iterate(self.source.sampler))
+
+    def batches_of(self, units: Iterator[Any]) -> Iterator[Any]:
         for rank_batch in self.batch_split.batches(lambda count: list(islice(units, count))):
             if not rank_batch.filler:
                 yield indices_of(self.source, rank_batch)
+
+
+class RankSampler(DistributedSampler[Any]):
+    """What a split loader shows as its ``sampler``. Other attributes are those of the user's own."""
+
+    users_sampler: Any
+
+    def __init__(self, part: Part) -> None:
+        vars(self).update(_part=part, users_sampler=part.source.sampler)
+        vars(self).update(rank=part.batch_split.index, num_replicas=part.batch_split.count)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("users_sampler", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        if name == "epoch":
+            return getattr(self.users_sampler, name, vars(self).get("_epoch", 0))
+        return getattr(self.users_sampler, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.users_sampler, name, value)
+
+    def set_epoch(self, epoch: int) -> None:
+        vars(self)["_epoch"] = epoch
+        if hasattr(self.users_sampler, "set_epoch"):
+            self.users_sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._part.batches_of(iter(range(len(self.users_sampler))))))
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._part)
 
 
 class SamplerOverride:
@@ -45,6 +78,9 @@ class SamplerOverride:
     def __init__(self, usual: Any) -> None:
         self._usual = usual
         self.indices: Callable[[], Iterator[Any]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"indices": None}  # a worker that is spawned may be sent its own loader
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("state_dict", "load_state_dict"):
@@ -68,6 +104,8 @@ def split_copy(loader: DataLoader[Any], context: RankContext, purpose: Purpose) 
     part = Part(source, batch_split_for(context, purpose, source.size, source.drop_last))
     split = copy.copy(loader)
     vars(split).update({source.attribute: part, "_iterator": None})
+    if source.size is not None and loader.sampler is source.sampler:
+        vars(split)["sampler"] = vars(part)["sampler"] = RankSampler(part)
     return split
 
 

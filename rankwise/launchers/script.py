@@ -80,6 +80,12 @@ def _lead(plan: Plan) -> Rendezvous:
     return rendezvous
 
 
+def sibling_processes() -> list[subprocess.Popen[bytes]]:
+    """The other ranks of this node, if this process has started them."""
+    leader = supervision.current_exit_policy()
+    return list(leader._children.values()) if isinstance(leader, _Leader) else []
+
+
 class _Leader(ExitPolicy):
     """Starts the node's other ranks, ends them when the job is lost, and exits last."""
 

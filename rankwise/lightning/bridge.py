@@ -22,7 +22,7 @@ from rankwise.lightning.internals.optimization.gradients import GradientHooks
 from rankwise.lightning.internals.optimization.losses import ReturnedLoss, refuse_returned_count
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.lightning.launcher import TrainerLauncher
-from rankwise.lightning.precision import PrecisionBridge
+from rankwise.lightning.precision import precision_plugin_for
 from rankwise.lightning.ranks import RankBridge
 from rankwise.strategies import Strategy
 
@@ -39,7 +39,7 @@ class Bridge(RankBridge):
         super().__init__(core, namespace)
         self._hooks = GradientHooks(namespace, core)
         self.returned_loss = ReturnedLoss()
-        self.precision_plugin = PrecisionBridge(core, namespace)
+        self.precision_plugin = precision_plugin_for(core, namespace)
         self.checkpoints = Checkpoints(core, namespace)
         self.launcher = TrainerLauncher(core, namespace, self.checkpoints)
         self.lr_scheduler_configs: list[Any] = []
@@ -248,7 +248,7 @@ class Bridge(RankBridge):
 
     on_train_start = on_train_end = on_train_batch_start = post_training_step = _no_hook
     on_validation_start = on_validation_end = on_test_start = on_test_end = _no_hook
-    on_predict_start = on_predict_end = _no_hook
+    on_predict_start = on_predict_end = pre_backward = post_backward = _no_hook
 
 
 def _whole_batch(outputs: Any) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from rankwise.clusters.local import Unplaced
 from rankwise.clusters.ray import is_train_worker
 from rankwise.connector import connect
 from rankwise.connector.flags import is_auto
-from rankwise.errors import ConfigurationError
+from rankwise.errors import ConfigurationError, OutsideJobError
 from rankwise.lightning.bridge import Bridge, bridge_for
 from rankwise.lightning.internals.checkpoints.ray_train import pass_prepare_trainer
 from rankwise.lightning.internals.namespace import Namespace
@@ -20,6 +21,7 @@ from rankwise.lightning.translation.choices import Choices, shown
 from rankwise.lightning.translation.clusters import translate_cluster
 from rankwise.lightning.translation.plugins import as_list, claim_plugins
 from rankwise.lightning.translation.precisions import check_precision, translate_precision
+from rankwise.plan import Plan
 from rankwise.rank_zero import rank_zero_info
 
 # Lightning passes these on every call, so they cannot be told from a choice.
@@ -44,13 +46,18 @@ class Connector:
         checkpoint_io = choices.values.pop("checkpoint_io", None)
         accelerator = translate_accelerator(namespace, choices)
         translate_cluster(namespace, choices)
-        core = connect(**choices.values | {"precision": translate_precision(namespace, precision)})
+        arguments, late_plan = choices.values | {"precision": translate_precision(namespace, precision)}, None
+        try:
+            core = connect(**arguments)
+        except OutsideJobError:  # Lightning looks for the other nodes only in fit
+            unplaced: dict[str, Any] = arguments | {"cluster": Unplaced()}
+            core, late_plan = connect(**unplaced), partial(_plan_for, arguments)
         check_precision(precision, core)
         torch_flags = {name: flags[name] for name in ("deterministic", "benchmark")}
         namespace.set_torch_flags(**torch_flags)
 
         self.strategy = bridge_for(core, namespace)
-        self.strategy.launcher.torch_flags = torch_flags
+        self.strategy.launcher.torch_flags, self.strategy.launcher.late_plan = torch_flags, late_plan
         self.strategy.adopt_plugins(accelerator=accelerator, environment=environment)
         if is_train_worker(os.environ):
             pass_prepare_trainer(self.strategy)
@@ -70,6 +77,10 @@ class Connector:
     @property
     def precision_plugin(self) -> Any:
         return self.strategy.precision_plugin
+
+
+def _plan_for(arguments: Mapping[str, Any]) -> Plan:
+    return connect(**arguments).plan
 
 
 def make_connector(

@@ -1,12 +1,16 @@
-"""RunningTotal one of the Trainer's calls on every rank."""
+"""Running one of the Trainer's calls on every rank."""
 
 import os
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rankwise.launchers.script import sibling_processes
 from rankwise.lightning.checkpoints import Checkpoints
+from rankwise.lightning.environment import ClusterView
+from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.internals import outcome
 from rankwise.lightning.internals.adjustments import adjust
 from rankwise.lightning.internals.callbacks import adapting
@@ -16,6 +20,7 @@ from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.lightning.translation.accelerators import set_up_device
 from rankwise.lightning.translation.clusters import EnvironmentCluster
+from rankwise.plan import Plan
 from rankwise.strategies import Strategy
 
 
@@ -28,9 +33,43 @@ class TrainerLauncher:
     checkpoints: Checkpoints
     torch_flags: dict[str, Any] = field(default_factory=dict)
     """The Trainer's ``deterministic`` and ``benchmark``, which Lightning sets only in the process that builds it."""
+    late_plan: Callable[[], Plan] | None = None
+    """For a Trainer of several nodes that was built outside its job."""
+
+    @property
+    def num_nodes(self) -> int:
+        return self.core.plan.num_nodes
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.core.plan.devices)
+
+    @property
+    def cluster_environment(self) -> ClusterView:
+        return ClusterView(self.core)
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return self.core.plan.launcher not in ("subprocess", "spawn")
+
+    @property
+    def procs(self) -> list[subprocess.Popen[bytes]]:
+        """The ranks that run this script again. Spawned ones exist only while their caller waits in ``launch``."""
+        return sibling_processes()
+
+    def kill(self, signum: int) -> None:
+        for process in self.procs:
+            process.send_signal(signum)
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
-        core, call = self.core, partial(function, *args, **kwargs)
+        with as_lightnings_too(self.namespace):
+            return self._launch(partial(function, *args, **kwargs), trainer)
+
+    def _launch(self, call: Callable[[], Any], trainer: Trainer) -> Any:
+        core = self.core
+        if self.late_plan is not None:
+            core._start_over(self.late_plan())
+            self.late_plan = None
         core.check_workload(workload_of(trainer, trainer.lightning_module))
         adapting.check(trainer, self.namespace, core)
         if core.make_launcher().caller_is_rank:

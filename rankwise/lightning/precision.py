@@ -1,14 +1,17 @@
 """``trainer.precision_plugin``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import cache
+from typing import Any, SupportsIndex
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization.optimizers import unwrap_optimizer
+from rankwise.lightning.internals.stock_types import LightningModule
 from rankwise.strategies import Strategy
 from rankwise.strategies.gradients import parameters_of
 
@@ -22,6 +25,17 @@ class PrecisionBridge:
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         self._core = core
         self._namespace = namespace
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[-1],), vars(self)
+
+    @property
+    def device(self) -> str:
+        return self._core.device.type
+
+    @property
+    def _desired_input_dtype(self) -> torch.dtype:
+        return self._core.precision.compute_dtype
 
     @property
     def precision(self) -> str:
@@ -40,7 +54,21 @@ class PrecisionBridge:
     def forward_context(self) -> AbstractContextManager[Any]:
         return self._core.precision.computing(self._core.device)
 
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:
+        """Only the hooks: ``backward`` scales the loss."""
+        self._namespace.module("plugins").Precision.pre_backward(self, tensor, module)
+        return tensor
+
+    def backward(self, tensor: Tensor, model: LightningModule, optimizer: object, *args: Any, **kwargs: Any) -> None:
+        self._core.stepper.backward(tensor, lambda loss: model.backward(loss, *args, **kwargs))
+
+    def optimizer_step(
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        return model.trainer.strategy.optimizer_step(optimizer, closure, model, **kwargs)
+
     tensor_init_context = module_init_context
+    autocast_context_manager = forward_context
     train_step_context = val_step_context = test_step_context = predict_step_context = forward_context
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
@@ -77,3 +105,21 @@ class PrecisionBridge:
         state = checkpoint.get(LOSS_SCALE_KEY) or checkpoint.get("native_amp_scaling_state")
         if state and self._core.scaler is not None:
             self._core.scaler.load_state_dict(state)
+
+
+def precision_plugin_for(core: Strategy, namespace: Namespace) -> PrecisionBridge:
+    """An instance of the class that Lightning would have chosen too, since callbacks read the dtype off that."""
+    plugins, policy = namespace.module("plugins"), core.precision
+    halves = dict.fromkeys((torch.float16, torch.bfloat16), plugins.HalfPrecision)
+    by_dtype: dict[torch.dtype | None, type] = {torch.float64: plugins.DoublePrecision, **halves}
+    stock = plugins.MixedPrecision if policy.autocast else by_dtype.get(policy.dtype, plugins.Precision)
+    return _subclass_of(stock)(core, namespace)
+
+
+@cache
+def _subclass_of(stock: type) -> type[PrecisionBridge]:
+    return type(PrecisionBridge.__name__, (PrecisionBridge, stock), {})  # Lightning's plugins take no virtual ones
+
+
+def _blank(stock: type) -> PrecisionBridge:
+    return object.__new__(_subclass_of(stock))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
+from rankwise.lightning.environment import ClusterView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.plan import Plan
 from rankwise.strategies import Strategy
@@ -26,10 +27,10 @@ class RankBridge:
         self.core = core
         self.namespace = namespace
         self.accelerator: Any = namespace.accelerator(core.plan.accelerator)
-        self.cluster_environment: Any = _ClusterView(core)
+        self.cluster_environment: Any = ClusterView(core)
         if core.world_size > 1:
             namespace.share_rank(core.rank, joined=core.joined)
-        namespace.module("plugins").ClusterEnvironment.register(_ClusterView)
+        namespace.module("plugins").ClusterEnvironment.register(ClusterView)
         if type(core).building is Strategy.building:
             # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().
             stock = namespace.module("strategies").Strategy
@@ -59,6 +60,15 @@ class RankBridge:
         if (find_unused := getattr(self.core, "find_unused_parameters", None)) is not None:
             options["find_unused_parameters"] = find_unused
         return options
+
+    def _already_done(self) -> None:
+        """Steps of Lightning's own set-up. The launch and ``setup`` do their work."""
+
+    setup_distributed = set_world_ranks = configure_ddp = setup_precision_plugin = _already_done
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: object) -> None:
+        """Ours have their names in rankwise's registry."""
 
     def determine_ddp_device_ids(self) -> list[int] | None:
         return None if self.root_device.type == "cpu" else [self.root_device.index]
@@ -151,42 +161,3 @@ class RankBridge:
         if group == dist.GroupMember.NON_GROUP_MEMBER:  # what new_group() returns on the ranks that it leaves out
             return SerialCollective(self.root_device)
         return TorchCollective(self.root_device, group)
-
-
-class _ClusterView:
-    """What ``trainer.strategy.cluster_environment`` answers."""
-
-    def __init__(self, core: Strategy) -> None:
-        self._core = core
-        self.given: Any = None
-
-    def __getattr__(self, name: str) -> Any:
-        """The rest is up to the environment that the user passed."""
-        given = None if name.startswith("__") else vars(self).get("given")
-        if given is None:
-            raise AttributeError(f"This cluster environment has no attribute {name!r}.")
-        return getattr(given, name)
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return self._core.plan.layout.external
-
-    @property
-    def main_address(self) -> str:
-        return self._core.plan.layout.address
-
-    @property
-    def main_port(self) -> int | None:
-        return self._core.plan.layout.port
-
-    def world_size(self) -> int:
-        return self._core.world_size
-
-    def global_rank(self) -> int:
-        return self._core.rank
-
-    def local_rank(self) -> int:
-        return self._core.local_rank
-
-    def node_rank(self) -> int:
-        return self._core.node_rank

@@ -67,9 +67,11 @@ def registered(namespace: Namespace, options: Mapping[str, Any]) -> Iterator[Non
 
 def _build_connector(namespace: Namespace, **flags: Any) -> Any:
     from rankwise.lightning.connector import make_connector  # imports torch, which a script may want to set up first
+    from rankwise.lightning.exceptions import as_lightnings_too
 
     options, _building.options = getattr(_building, "options", None), None
     if options is None and _overrides is None:  # another thread's stock Trainer, while we build one of ours
         return namespace.stock_connector(**flags)
     _used.set()
-    return make_connector(namespace, flags, options or {}, _overrides or {})
+    with as_lightnings_too(namespace):
+        return make_connector(namespace, flags, options or {}, _overrides or {})

@@ -1,11 +1,12 @@
 """Which dtype weights, inputs and arithmetic have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from rankwise.containers import map_tensors
 from rankwise.errors import ConfigurationError
@@ -60,7 +61,8 @@ class Precision:
 
     def convert_module(self, module: nn.Module) -> None:
         if self.dtype is not None:
-            module.to(dtype=self.dtype)
+            with _SparingComplex():
+                module.to(dtype=self.dtype)
 
     def convert_input(self, batch: Any) -> Any:
         if self.dtype is None:
@@ -69,6 +71,13 @@ class Precision:
 
     def make_scaler(self, device: torch.device) -> LossScaler | None:
         return LossScaler(make_grad_scaler(device, **self.scaler_options)) if self.scale_loss else None
+
+
+class _SparingComplex(TorchFunctionMode):
+    """``Module.to`` casts complex tensors to a real dtype too, which drops their imaginary parts."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.to and args[0].is_complex() else func(*args, **kwargs or {})
 
 
 def _floating_dtype(given: torch.dtype | str | None) -> torch.dtype | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,12 @@ class Engine:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"joined": False}
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if self._plan is None or not self.attached:
+            return super().__reduce_ex__(protocol)
+        # An engine at work holds hooks and connections. Its copy knows the plan and the rank, and has no model.
+        return _rebuilt, (type(self), self._as_constructed, self.plan), {"context": self.context}
+
     @property
     def plan(self) -> Plan:
         if self._plan is None:
@@ -85,6 +91,8 @@ class Engine:
 
     def bind(self: E, plan: Plan) -> E:
         """This strategy, set to run ``plan``. One that serves another plan already is copied first."""
+        if self._plan is None:
+            self._as_constructed = dict(vars(self))
         bound = self if self._plan is None else copy.copy(self)
         bound._start_over(plan)
         return bound
@@ -318,3 +326,9 @@ class Engine:
             yield
         finally:
             self.syncing = previous
+
+
+def _rebuilt(kind: type[E], attributes: dict[str, Any], plan: Plan) -> E:
+    engine = object.__new__(kind)
+    vars(engine).update(attributes)
+    return engine.bind(plan)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
@@ -11,10 +13,16 @@ from rankwise.containers import map_tensors
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.rank_zero import rank_zero_warn
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 Shapes = dict[str, Any]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -60,8 +68,8 @@ class Outcome:
             members={name: vars(module)[name] for name in _MEMBERS} if rebuilt else None,
             training_state=training_state,
             progress={name: getattr(trainer, name).state_dict() for name in _LOOPS},
-            callbacks={callback.state_key: callback.state_dict() for callback in trainer.callbacks},
-            datamodule=None if trainer.datamodule is None else trainer.datamodule.state_dict(),
+            callbacks={callback.state_key: _state_of(callback) for callback in trainer.callbacks},
+            datamodule=None if trainer.datamodule is None else _state_of(trainer.datamodule),
             metrics={
                 name: dict(getattr(trainer, name))
                 for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")
@@ -92,7 +100,7 @@ class Outcome:
             _load_progress(namespace, getattr(trainer, name), progress, "")
         self._apply_to_callbacks(trainer, namespace)
         if self.datamodule and trainer.datamodule is not None:
-            trainer.datamodule.load_state_dict(self.datamodule)
+            _take_state(trainer.datamodule, self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
         for logger, version in zip(_numbered_loggers(trainer, namespace), self.log_versions, strict=False):
@@ -106,7 +114,31 @@ class Outcome:
                 if isinstance(callback, checkpointer):
                     callback.dirpath = state["dirpath"]  # it drops most of a state that comes from another folder
                     callback.current_score = state["current_score"]
-                callback.load_state_dict(state)
+                _take_state(callback, state)
+
+
+def _state_of(owner: Stateful) -> dict[str, Any]:
+    state = {}
+    with _unless_not_set_up(owner):
+        state = owner.state_dict()
+    return state
+
+
+def _take_state(owner: Stateful, state: dict[str, Any]) -> None:
+    with _unless_not_set_up(owner):
+        owner.load_state_dict(state)
+
+
+@contextmanager
+def _unless_not_set_up(owner: Stateful) -> Iterator[None]:
+    """Lightning moves this state only through checkpoints, so its owner may count on ``setup`` or a first batch."""
+    try:
+        yield
+    except Exception as error:
+        rank_zero_warn(
+            f"The calling process does not get the ranks' state of {type(owner).__name__} ({error!r}). "
+            "The run is not affected. To read that state afterwards, use the default launcher."
+        )
 
 
 def _load_progress(namespace: Namespace, loop: Any, progress: dict[str, Any], prefix: str) -> None:

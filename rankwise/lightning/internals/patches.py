@@ -12,15 +12,34 @@ _BY_NAME = {path.rpartition(".")[2]: methods for path, methods in WRAPPED.items(
 
 
 class Patches(ExitStack):
-    """Sets attributes on instances, and restores them on exit so that the instances pickle again."""
+    """Sets attributes on instances, until exit. Copies and pickles of those instances are made without them."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._hidden: list[tuple[int, str]] = []
         self._outermost: dict[tuple[int, str], int] = {}
 
     def set(self, target: object, name: str, value: object) -> None:
         if callable(value):
             self._check(target, name, value)
+        if not isinstance(target, ModuleType):
+            self._hide_from_copies(target, name)
+        self._set(target, name, value)
+
+    def _hide_from_copies(self, target: object, name: str) -> None:
+        """Whatever holds the Trainer takes it along, into a loader's spawned worker for one."""
+        getstate = getattr(target, "__getstate__", partial(vars, target))
+        before = {name: vars(target)[name]} if name in vars(target) else {}
+
+        def unpatched() -> dict[str, object]:
+            return {key: item for key, item in getstate().items() if key not in (name, "__getstate__")} | before
+
+        # pickle and copy look it up on the instance. The first change of a name knows what was there before.
+        if (id(target), name) not in self._hidden:
+            self._hidden.append((id(target), name))
+            self._set(target, "__getstate__", unpatched)
+
+    def _set(self, target: object, name: str, value: object) -> None:
         attributes = vars(target)
         if name in attributes:
             self.callback(attributes.__setitem__, name, attributes[name])

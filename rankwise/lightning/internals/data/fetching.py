@@ -26,6 +26,8 @@ class CombinedReader:
 
     def __init__(self, combined: Any, readers: list[Reader]) -> None:
         self.readers = readers
+        self.shown: list[Any] | None = None
+        """The loaders, while the readers have their place. Workers that start then may pickle the Trainer."""
         self.fetches: deque[Fetch] = deque(maxlen=4)
         self.on_fetch: Callable[[Fetch], None] | None = None
         self.cycled: list[bool] = []
@@ -37,11 +39,11 @@ class CombinedReader:
 
     def start(self, combined: Any) -> Any:
         self.fetches.clear()
-        shown, combined._flattened = combined._flattened, self.readers
+        self.shown, combined._flattened = combined._flattened, self.readers
         try:
             iterator = self.stock.__iter__(combined)
         finally:
-            combined._flattened = shown
+            combined._flattened, self.shown = self.shown, None
         if self.cycled:
             combined._iterator._consumed, self.cycled = self.cycled, []
         return iterator
@@ -77,8 +79,9 @@ def _blank(stock: type) -> Any:
 
 def _ordinary_state(combined: Any) -> dict[str, Any]:
     state = {name: value for name, value in vars(combined).items() if name != "combined_reader"}
+    state["_flattened"] = combined.combined_reader.shown or combined._flattened
     if combined._iterator is not None:  # after an exception, Lightning's teardown asks it for its length
-        state["_iterator"] = type(combined._iterator)(combined._flattened, combined._limits)
+        state["_iterator"] = type(combined._iterator)(state["_flattened"], combined._limits)
     return state
 
 

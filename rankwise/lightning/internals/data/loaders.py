@@ -71,6 +71,7 @@ class Loaders:
         reader = (Reader if as_it_is and not context.options.global_batch_size else choose_reader)(
             context, loader, self._purpose
         )
+        reader.ends_at_its_length = True
         self._made.append(reader)
         self.before_first_pass(reader)
         if reader.shown is not loader:

@@ -204,7 +204,7 @@ class PartitionedState(TrainingState):
         for name, value in entries.items():
             if id(value) in parameters and id(value) not in gathered:
                 whole = self.read_weight(value)
-                gathered[id(value)] = copy_to_cpu(whole) if keep else _Withheld.like(whole)
+                gathered[id(value)] = copy_to_cpu(whole) if keep else _withheld(whole)
             weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
         return weights
 
@@ -217,7 +217,7 @@ class PartitionedState(TrainingState):
             for name, value in parameters.items()
             if name in weights and weights[name].shape != self.shape(value)
         ]
-        if any(isinstance(value, _Withheld) for value in weights.values()):
+        if any(hasattr(value, "is_withheld") for value in weights.values()):
             raise ConfigurationError(
                 "These weights were gathered for a checkpoint, and only rank 0 has their values. To keep weights on "
                 "every rank, take state_dict() inside `with strategy.whole_weights():`."
@@ -256,12 +256,11 @@ class PartitionedState(TrainingState):
                     self.write_moments(optimizer, parameter, saved["state"][index])
 
 
-class _Withheld(Tensor):
+def _withheld(whole: Tensor) -> Tensor:
     """What the ranks that write no checkpoint get for a weight: their hooks look entries up too. It takes no memory."""
-
-    @classmethod
-    def like(cls, whole: Tensor) -> Tensor:
-        return torch.zeros((), dtype=whole.dtype, device="cpu").expand(whole.shape).as_subclass(cls)
+    zeros = torch.zeros((), dtype=whole.dtype, device="cpu").expand(whole.shape)
+    vars(zeros)["is_withheld"] = True
+    return zeros
 
 
 def _refuse_gradient(copy: Tensor) -> None:

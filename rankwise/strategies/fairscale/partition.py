@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
 from rankwise.containers import to_device
+from rankwise.errors import ConfigurationError
 from rankwise.strategies.fairscale.gradients import OwnedGradients
 from rankwise.strategies.gradients import parameters_of, used_on_any_rank
 
@@ -28,7 +30,9 @@ class Partition:
     unfreezing and ``add_param_group`` never move optimizer state.
     """
 
-    def __init__(self, collective: Collective, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, module: nn.Module, collective: Collective, optimizers: Sequence[Optimizer]) -> None:
+        self._module = module
+        self._is_overlapping = False
         self.owners: dict[Tensor, int] = {}
         self.gradients = OwnedGradients(self.owners, collective)
         self._collective, self._optimizers = collective, optimizers
@@ -100,6 +104,8 @@ class Partition:
         self._disarm()
         # For a loss.backward() that goes round the strategy.
         reducer._grad_hooks += [node.register_prehook(self._undo_mean) for node in reducer._grad_accs]
+        for index, node in enumerate(reducer._grad_accs):
+            reducer._grad_hooks.append(node.register_prehook(partial(self._check_gradient, index)))
         for parameter, requires_grad, gradient in before:
             parameter.requires_grad_(requires_grad).grad = gradient
 
@@ -118,6 +124,23 @@ class Partition:
                 parameter.grad.mul_(self._collective.size)
         self._reduced = []
 
+    def _check_gradient(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        if gradients[0] is not None and gradients[0].is_sparse:
+            raise ConfigurationError(
+                f"{self._name(index)} got a sparse gradient, and FairScale reduces only dense ones. "
+                "Drop sparse=True, or use strategy='ddp'."
+            )
+        if self._is_overlapping and not self._reducer._grad_to_be_reduced[index]:
+            raise ConfigurationError(
+                f"{self._name(index)} got a second gradient in one backward pass, after its first was reduced, as "
+                "when a block runs twice under reentrant checkpointing. Pass use_reentrant=False, or use "
+                "strategy='ddp_sharded', which reduces after backward."
+            )
+
+    def _name(self, index: int) -> str:
+        names = (name for name, each in self._module.named_parameters() if each is self._parameters[index])
+        return next(names, "A parameter of the optimizer")
+
     def reduce_during(self, backward: Callable[[], None]) -> list[Tensor]:
         """Reduce each gradient as ``backward`` produces it. Returns the trainable parameters that got none."""
         if self._reducer is None or not all(each.requires_grad for each in self._parameters):
@@ -126,7 +149,11 @@ class Partition:
                 self.reduce()
             return missed
         waiting = self._arm(set(self._parameters))
-        backward()
+        self._is_overlapping = True
+        try:
+            backward()
+        finally:
+            self._is_overlapping = False
         self._finish(set(self._parameters))
         return [each for each, waits in zip(self._parameters, waiting, strict=True) if waits]
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
 from rankwise.errors import ConfigurationError
+from rankwise.rank_zero import rank_zero_warn
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.fairscale.compat import BORROWED
@@ -21,7 +22,8 @@ from rankwise.strategies.fairscale.gradients import OwnedGradients
 from rankwise.strategies.fairscale.partition import Partition
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.needs import Needs, Package
-from rankwise.strategies.refusals import refuse_optimizers, unused_parameters_error
+from rankwise.strategies.optimizer_kinds import ELEMENTWISE, has_known_step, refuse_if_it_needs_all_weights
+from rankwise.strategies.refusals import unused_parameters_error
 
 
 class FairScale(Strategy):
@@ -53,16 +55,26 @@ class FairScale(Strategy):
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         BORROWED.require()
         super().prepare(module, make_optimizers)
-        refuse_optimizers(self.optimizers, (LBFGS,), self.plan.strategy)
+        for optimizer in self.optimizers:
+            self._check_optimizer(optimizer)
         for name, layer in module.named_modules():
             if self.optimizers and getattr(layer, "sparse", None) is True:
                 raise ConfigurationError(
                     f"{name} has sparse=True, and strategy={self.plan.strategy!r} reduces only dense gradients. "
                     "Drop sparse=True, or use strategy='ddp'."
                 )
-        self._partition = Partition(self.collective, self.optimizers)
+        self._partition = Partition(module, self.collective, self.optimizers)
         self.gradients: OwnedGradients = self._partition.gradients
         self.state = _OwnedState(module, self.optimizers, self._partition.owners, self.collective)
+
+    def _check_optimizer(self, optimizer: Optimizer) -> None:
+        cause = f"strategy={self.plan.strategy!r} gives each rank the gradients and state of some parameters only"
+        refuse_if_it_needs_all_weights(optimizer, cause)
+        if self.world_size > 1 and not has_known_step(optimizer, (*ELEMENTWISE, "Adafactor", "Muon")):
+            rank_zero_warn(
+                f"{cause}. {type(optimizer).__name__} is right if it updates each parameter on its own, as LAMB and "
+                "Lion do. If it takes a statistic over all gradients, or swaps the weights, use strategy='ddp'."
+            )
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -130,7 +142,13 @@ class _OwnedState(PartitionedState):
         self._collective = collective
 
     def weights(self, *, keep: bool = True) -> dict[str, Any]:
-        return super().weights(keep=True) if keep else {}  # copies: the parameters are views of a few large buffers
+        # Copies for a file, since the parameters are views of a few large buffers. Hooks run on the other ranks too.
+        return super().weights(keep=True) if keep else self.module.state_dict()
+
+    def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
+        copy = super().whole_copy(parameter, device)
+        vars(copy).update(vars(parameter))
+        return copy
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
         self.module.load_state_dict(weights, strict=strict)

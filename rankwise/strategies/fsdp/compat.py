@@ -1,8 +1,7 @@
 """The private names of torch that FSDP uses, and undoing ``fully_shard``, which torch has no way to do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -15,46 +14,87 @@ BORROWED = Borrowed(
     {
         "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
         f"{_HOME}._fsdp_state:FSDPState": """_lazy_init _state_ctx all_states _pre_forward _post_forward _pre_backward
-            _root_post_backward_final_callback _fsdp_param_groups|_fsdp_param_group""",
+            _root_post_backward_final_callback _training_state _modules _fsdp_param_groups|_fsdp_param_group""",
         f"{_HOME}._fsdp_param_group:FSDPParamGroup": """fsdp_params is_unsharded unshard wait_for_unshard reshard
-            post_backward _to_sharded""",
+            pre_forward post_forward post_backward _to_sharded _to_unsharded _training_state""",
         f"{_HOME}._fsdp_param:FSDPParam": "sharded_param unsharded_param",
         "torch.distributed._composable_state": "_module_state_mapping",
         "torch.distributed.fsdp.wrap:ModuleWrapPolicy": "_run_policy",
-        "torch.distributed.tensor:DTensor": "_local_tensor _base",
-        "torch._C": "_current_graph_task_id _swap_tensor_impl",
+        "torch.distributed.tensor:DTensor": """_local_tensor _base _version _backward_hooks
+            _post_accumulate_grad_hooks""",
+        "torch.nn:Parameter": "_is_param",
+        "torch.nn:Module": "_parameters",
+        "torch.autograd": "_engine_run_backward",
+        "torch.autograd.graph:Node": "_sequence_nr",
+        "torch._C": "_current_graph_task_id _swap_tensor_impl _is_fwd_grad_enabled",
+        "torch._C._autograd": "_get_sequence_nr",
     },
 )
+
+
+_WRAPPED_METHODS = ("forward", "generate")  # torch.compile, for one, leaves its own on the instance
 
 
 class ModuleChanges:
     """The classes, attributes and hooks that a model gained during ``recording``. Later ones are the user's."""
 
     def __init__(self) -> None:
-        self._classes: dict[nn.Module, type[nn.Module]] = {}
-        self._entries: list[tuple[dict[Any, Any], set[Any]]] = []
+        self._changes: dict[nn.Module, _Change] = {}
 
     @contextmanager
     def recording(self, root: nn.Module) -> Iterator[None]:
-        classes = {module: type(module) for module in root.modules()}
-        tables = [vars(module) for module in classes]
-        tables += [
-            table
-            for module in classes
-            for name, table in vars(module).items()
-            if "hooks" in name and isinstance(table, dict)
-        ]
-        before = [set(table) for table in tables]
+        changes = {module: _Change(module) for module in root.modules()}
         yield
-        self._classes = {module: kind for module, kind in classes.items() if type(module) is not kind}
-        self._entries = [(table, table.keys() - keys) for table, keys in zip(tables, before, strict=True)]
+        for change in changes.values():
+            change.finish()
+        self._changes = changes
+
+    @contextmanager
+    def suspended(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        changes = {module: self._changes.pop(module) for module in modules if module in self._changes}
+        redo = [change.undo() for change in changes.values()]
+        try:
+            yield
+        finally:
+            for each in redo:
+                each()
+            self._changes |= changes
 
     def undo(self) -> None:
         from torch.distributed._composable_state import _module_state_mapping
 
-        for module, kind in self._classes.items():
-            module.__class__ = kind  # as fully_shard changed it
+        for module, change in self._changes.items():
+            change.undo()
             _module_state_mapping.pop(module, None)  # or the module could never be sharded again
-        for table, added in self._entries:
+
+
+class _Change:
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._class = module, type(module)
+        self._methods = {name: vars(module)[name] for name in _WRAPPED_METHODS if name in vars(module)}
+        hooks = [table for name, table in vars(module).items() if "hooks" in name and isinstance(table, dict)]
+        self._keys = [(table, set(table)) for table in (vars(module), *hooks)]
+
+    def finish(self) -> None:
+        self._keys = [(table, table.keys() - before) for table, before in self._keys]
+
+    def undo(self) -> Callable[[], None]:
+        """Returns a function that makes the change again."""
+        module, kind = self._module, type(self._module)
+        methods = {name: vars(module)[name] for name in self._methods}
+        before = [(table, dict(table), added) for table, added in self._keys if added]
+        for table, _, added in before:
             for key in added:
                 table.pop(key, None)
+        module.__class__ = self._class  # as fully_shard changed it
+        vars(module).update(self._methods)
+
+        def redo() -> None:
+            for table, old, added in before:  # hooks run in their order
+                entries = {key: value for key, value in old.items() if key in added or key in table} | table
+                table.clear()
+                table.update(entries)
+            module.__class__ = kind
+            vars(module).update(methods)
+
+        return redo

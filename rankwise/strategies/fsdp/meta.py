@@ -22,7 +22,9 @@ def parameters_on_meta(initialiser: Initialiser | None) -> Iterator[None]:
         if initialiser is None and _own_initialiser(module) is None:
             kept.add(id(parameter))  # so that tying it to another layer does not make a copy
             return None
-        return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
+        empty = nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
+        vars(empty).update(vars(parameter))
+        return empty
 
     kept: set[int] = set()
     with register_module_parameter_registration_hook(drop):  # type: ignore[arg-type]

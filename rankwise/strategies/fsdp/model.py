@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,10 +20,13 @@ from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import replicas
+from rankwise.strategies.fsdp import parameters
 from rankwise.strategies.fsdp.compat import ModuleChanges
+from rankwise.strategies.fsdp.module_guards import ModuleGuards
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
-from rankwise.strategies.fsdp.state import whole
+from rankwise.strategies.fsdp.shards import whole
 from rankwise.strategies.mapped_weights import weights_on_cpu
+from rankwise.strategies.parameter_classes import restore_classes
 from rankwise.strategies.placement import move_all_but_parameters
 
 
@@ -54,7 +60,8 @@ class ShardedModel:
             for owner in module.modules()
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
         ]
-        self._own_forwards = {layer: vars(layer).get("forward") for layer in recomputed}
+        self.around_generate: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._shown: list[set[nn.Module]] = []
         self._changes = ModuleChanges()
         move_all_but_parameters(module, collective.device)
         root = Root(module)
@@ -67,15 +74,66 @@ class ShardedModel:
                     layer.register_forward_hook(lambda _module, _args, output: without_views(output))
                     self._shard(layer, unit_options)
             self._shard(root, unit_options | {"reshard_after_forward": reshard_root})
+            self.guards = ModuleGuards(module)
             self.passes = Passes(root)
+            for layer in module.modules():
+                if callable(getattr(type(layer), "generate", None)) and _has_shards(layer):
+                    vars(layer)["generate"] = MethodType(self._as_one_pass(layer.generate), layer)
         replicas.broadcast_tensors(collective, list(module.buffers()))
         self._shards: dict[Tensor, Tensor] = {original: getattr(owner, name) for owner, name, original in self._places}
+        self.replicated = [each for each in module.parameters() if each in self._replicated]
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+        self._link_parameters()
+
+    def _link_parameters(self) -> None:
+        originals = {shard: original for original, shard in self._shards.items()}
+        for group in self.passes.groups:
+            for each in group.fsdp_params:
+                parameters.share_extras(originals[each.sharded_param], each.sharded_param, each.unsharded_param)
+            group._to_sharded = partial(self._leaving_shown, group._to_sharded)
+            group._to_unsharded = partial(self._leaving_shown, group._to_unsharded)
+        parameters.redirect_originals(
+            {original: (owner, name) for owner, name, original in self._places if original not in self._replicated}
+        )
+
+    def _as_one_pass(self, generate: Any) -> Callable[..., Any]:
+        def together(*args: Any, **kwargs: Any) -> Any:
+            with self.around_generate():
+                return generate(*args, **kwargs)
+
+        return wraps(getattr(generate, "__func__", generate))(
+            lambda _, /, *args, **kwargs: self.passes.run(together, *args, **kwargs)
+        )
+
+    @contextmanager
+    def ordinary(self, module: nn.Module) -> Iterator[None]:
+        """Inside, FSDP takes no notice of ``module``, and leaves the parameters that it is given in their places."""
+        with self._changes.suspended(module.modules()):
+            self._shown.append(set(module.modules()))
+            try:
+                yield
+            finally:
+                self._shown.pop()
+
+    def _leaving_shown(self, swap: Callable[[], None]) -> None:
+        """The root unit may hold parameters of a module that is shown whole, and of another that is being called."""
+        if not self._shown:
+            swap()
+            return
+        shown = {self._shards[each] for owner, _, each in self._places if any(owner in one for one in self._shown)}
+        kept = [
+            (owner, name, owner._parameters[name]) for owner, name, each in self._places if self._shards[each] in shown
+        ]
+        swap()
+        for owner, name, value in kept:
+            owner._parameters[name] = value
 
     def _shard(self, unit: nn.Module, options: dict[str, Any]) -> None:
         originals = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
         for parameter in originals:
             parameter.data = parameter.data.to(self._collective.device).contiguous()
         replicas.broadcast_tensors(self._collective, originals)
+        self._replicated.update(_of_rarer_dtypes([each for each in originals if each not in self._replicated]))
         fully_shard(unit, ignored_params=self._replicated, **options)
         for parameter in originals:
             if parameter not in self._replicated:
@@ -98,6 +156,7 @@ class ShardedModel:
         Unless the state ``fits_one_rank``, the moments stay sharded, on the CPU, and the weights are mapped from files.
         """
         self.passes.reshard()
+        restore_classes(self._shards)
         originals = {shard: original for original, shard in self._shards.items()}
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -110,13 +169,23 @@ class ShardedModel:
                 original.data = keep(whole(shard)) if isinstance(shard, DTensor) else copy_to_cpu(shard)
                 original.requires_grad_(shard.requires_grad)
                 original.grad = None
+                parameters.take_back_extras(original, shard)
         for owner, name, original in self._places:
             setattr(owner, name, original)
         self._changes.undo()
-        for layer, forward in self._own_forwards.items():
-            if forward is not None:  # torch.compile leaves one on the instance
-                vars(layer)["forward"] = forward
         self._module.cpu()
+
+
+def _has_shards(module: nn.Module) -> bool:
+    return any(isinstance(each, DTensor) for each in module.parameters())
+
+
+def _of_rarer_dtypes(candidates: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    """A unit trains in one dtype. float32 adapters may stand beside a bfloat16 head."""
+    sizes: Counter[torch.dtype] = Counter()
+    for each in candidates:
+        sizes[each.dtype] += each.numel() * each.requires_grad
+    return [each for each in candidates if each.requires_grad and each.dtype is not sizes.most_common(1)[0][0]]
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:

@@ -113,7 +113,7 @@ def kept_whole(root: nn.Module, ignored: Iterable[Any], *, own_parameters: bool)
     chosen = {parameter for module in named for parameter in module.parameters()}
     if own_parameters:
         chosen.update(root.parameters(recurse=False))
-    return [parameter for parameter in root.parameters() if parameter in chosen or parameter.dim() == 0]
+    return [each for each in root.parameters() if each in chosen or each.dim() == 0 or each.is_complex()]
 
 
 def _uses(module: nn.Module) -> Counter[int]:

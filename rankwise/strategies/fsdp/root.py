@@ -1,6 +1,8 @@
 """The outermost unit, which holds every parameter that no block does."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,11 +27,16 @@ class Passes:
         self._state = root._get_fsdp_state()
         self._state._lazy_init()  # now, or the first block to be called would take itself for the root
         self._opener: object = None
-        self.groups = [group for state in self._state._state_ctx.all_states for group in _groups_of(state)]
+        self._handled: BaseException | None = None
+        self.on_open: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
+        """Not called when the pass fails: they may communicate."""
+        self.states = {group: state for state in self._state._state_ctx.all_states for group in _groups_of(state)}
+        self.groups = list(self.states)
+        self.units = {group: state for group, state in self.states.items() if state is not self._state}
         # FSDP keeps the tensors of its first gather for good, so those must not be made under inference_mode.
         for group in self.groups:
-            group.unshard()
-            group.wait_for_unshard()
+            gather([group])
             group._to_sharded()
         own = {id(each.sharded_param) for group in _groups_of(self._state) for each in group.fsdp_params}
         for module in root.module.modules():
@@ -67,6 +74,25 @@ class Passes:
         for group in self.groups:
             group._to_sharded()
 
+    def in_use(self) -> list[Any]:
+        """The groups that the code which is running expects to stay gathered."""
+        is_running = self.is_open or torch._C._current_graph_task_id() != -1
+        return [
+            group
+            for group in self.groups
+            if group.is_unsharded and (is_running or group._training_state.name == "FORWARD")
+        ]
+
+    @contextmanager
+    def resharded(self, device: torch.device) -> Iterator[list[Any]]:
+        """Inside, the shards can be read and written, even in the middle of a pass. Gives the groups ``in_use``."""
+        in_use = self.in_use()
+        self.reshard()
+        yield in_use
+        if in_use:
+            torch.get_device_module(device).synchronize()  # FSDP's streams wait for writes only when a pass begins
+        gather(in_use)
+
     def _before_module(self, module: nn.Module, args: Any) -> None:
         if self._opener is None:
             self._open(module)
@@ -76,16 +102,27 @@ class Passes:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _open(self, opener: object) -> None:
+        for listener in self.on_open:
+            listener()
         self._state._pre_forward(self._root, (None,), {})  # before 2.13, torch on a GPU expects an input
-        self._opener = opener
+        self._opener, self._handled = opener, sys.exc_info()[1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _close(self, output: Any) -> Any:
-        self._opener = None
+        has_failed = sys.exc_info()[1] is not self._handled
+        self._opener = self._handled = None
+        for listener in () if has_failed else self.on_close:
+            listener()
         output = self._state._post_forward(self._root, (), without_views(output))
         if not torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self.reshard()  # no backward will, and an optimizer built now must get the shards
         return output
+
+
+def gather(groups: list[Any]) -> None:
+    for group in groups:
+        group.unshard()
+        group.wait_for_unshard()
 
 
 def without_views(output: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Whole tensors from ``fully_shard``'s, and back."""
+"""The weights, gradients and optimizer state of a sharded model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,10 @@ from torch.optim import Optimizer
 from rankwise.checkpoints.state import Moments, PartitionedState, group_of, place_moments
 from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
+from rankwise.strategies.fsdp.model import ShardedModel
+from rankwise.strategies.fsdp.parameters import users_attributes
+from rankwise.strategies.fsdp.root import gather
+from rankwise.strategies.fsdp.shards import fill, local, spread_like, whole
 from rankwise.strategies.gradients import Gradients, Pieces, dense_values
 
 
@@ -31,16 +36,7 @@ class ShardedGradients(Gradients):
 
 
 class ShardedState(PartitionedState):
-    def __init__(
-        self, module: nn.Module, optimizers: Sequence[Optimizer], reshard: Callable[[], None] | None = None
-    ) -> None:
-        super().__init__(module, optimizers)
-        self._reshard = reshard
-
-    def entries(self) -> dict[str, Any]:
-        if self._reshard is not None:  # a forward pass with no backward leaves gathered copies in the modules
-            self._reshard()
-        return super().entries()
+    """Also serves after the model was handed back, while the optimizer's moments are still in shards."""
 
     def read_weight(self, parameter: Tensor) -> Tensor:
         return whole(parameter)
@@ -49,7 +45,7 @@ class ShardedState(PartitionedState):
         return local(parameter)
 
     def write_weight(self, parameter: Tensor, value: Tensor) -> None:
-        _fill(parameter, value)
+        fill(parameter, value)
 
     def read_gradient(self, parameter: Tensor) -> Tensor | None:
         return None if parameter.grad is None else whole(parameter.grad)
@@ -60,7 +56,7 @@ class ShardedState(PartitionedState):
             return
         if parameter.grad is None:
             parameter.grad = torch.empty_like(parameter)
-        _fill(parameter.grad, value)
+        fill(parameter.grad, value)
 
     def read_moments(self, optimizer: Optimizer, parameter: Tensor) -> Moments:
         return {key: map_tensors(whole, value) for key, value in optimizer.state.get(parameter, {}).items()}
@@ -73,40 +69,57 @@ class ShardedState(PartitionedState):
 
         def place(key: str, value: Tensor) -> Any:
             if value.shape == parameter.shape:
-                return _spread_like(parameter, value)
+                return spread_like(parameter, value)
             return place_moments({key: value}, local(parameter), group)[key]
 
         optimizer.state[parameter] = {key: map_tensors(partial(place, key), value) for key, value in moments.items()}
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+class LiveState(ShardedState):
+    """The state while FSDP has the model."""
+
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[Optimizer], model: ShardedModel, device: torch.device
+    ) -> None:
+        super().__init__(module, optimizers)
+        self._model, self._device = model, device
+        self._in_use: list[Any] = []
+
+    def entries(self) -> dict[str, Any]:
+        self._model.passes.reshard()  # a forward pass with no backward leaves gathered copies in the modules
+        with self._model.guards.lifted():
+            entries = super().entries()
+        # An override of state_dict that drops keep_vars, as peft's helper does, gives detached shards.
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        by_memory = {_memory(each): each for each in parameters.values() if isinstance(each, DTensor)}
+        for name, value in entries.items():
+            if isinstance(value, DTensor) and value not in self._model.names:
+                entries[name] = by_memory[_memory(value)] if _memory(value) in by_memory else whole(value)
+        return entries
+
+    def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
+        with self._model.guards.lifted():
+            super().load_weights(weights, strict=strict)
+
+    @contextmanager
+    def whole_weights(self, module: nn.Module, device: torch.device) -> Iterator[None]:
+        with self._model.passes.resharded(self._device) as self._in_use, super().whole_weights(module, device):
+            yield
+
+    @contextmanager
+    def ordinary_modules(self, module: nn.Module) -> Iterator[None]:
+        with self._model.ordinary(module):
+            if module is not self.module:  # the rest of the model may be called inside
+                gather(self._in_use)
+            yield
+            self._model.passes.reshard()
+
+    def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
+        copy = super().whole_copy(parameter, device)
+        vars(copy).update(users_attributes(parameter))
+        return copy
 
 
-def whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    if not isinstance(tensor, DTensor):
-        return tensor
-    if tensor.device_mesh.size() == 1:  # its group ends with the launch, and torch 2.9 would still ask for it
-        return local(tensor).to(tensor.device_mesh.device_type)
-    on_device: Any = tensor.to(tensor.device_mesh.device_type)  # NCCL cannot gather offloaded shards
-    gathered: Tensor = on_device.full_tensor()
-    return gathered
-
-
-def _fill(target: Tensor, value: Tensor) -> None:
-    if isinstance(target, DTensor):
-        mesh = target.device_mesh
-        rows = -(-len(value) // mesh.size(mesh.ndim - 1))
-        start = rows * mesh.get_local_rank(mesh.ndim - 1)
-        value = value[start : start + rows]
-        if not value.numel():
-            return
-    local(target).detach().copy_(value)
-
-
-def _spread_like(parameter: DTensor, value: Tensor) -> Tensor:
-    spread = torch.empty_like(parameter.detach())
-    _fill(spread, value)
-    return spread
+def _memory(shard: Tensor) -> object:
+    """Tells shards apart on every rank, even on one whose part is empty."""
+    return local(shard).untyped_storage().data_ptr(), shard.shape, shard.stride()

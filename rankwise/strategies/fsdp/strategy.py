@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,14 +25,19 @@ from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.fsdp import compat, meta, policies
-from rankwise.strategies.fsdp.assignment import data_assignment_refused
+from rankwise.strategies.fsdp.backward_passes import BackwardPasses
 from rankwise.strategies.fsdp.model import ShardedModel
-from rankwise.strategies.fsdp.second_order import SecondOrder
-from rankwise.strategies.fsdp.state import ShardedGradients, ShardedState
-from rankwise.strategies.fsdp.unused import UnusedParameters
+from rankwise.strategies.fsdp.parameters import GatheredEdits
+from rankwise.strategies.fsdp.routes import Routes
+from rankwise.strategies.fsdp.side_outputs import SideOutputs
+from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState
+from rankwise.strategies.fsdp.tensor_guards import guarded, optimizer_errors_explained, with_mixed_tensors_explained
+from rankwise.strategies.fsdp.unused import UnusedParameters, refuse_sparse_gradients
 from rankwise.strategies.needs import Needs
 from rankwise.strategies.placement import share_timeout
 from rankwise.strategies.refusals import refuse_optimizers
+
+T = TypeVar("T")
 
 
 class FSDP(Strategy):
@@ -52,7 +57,8 @@ class FSDP(Strategy):
         ignored_modules: Modules, or classes of them, whose parameters stay whole on every rank.
         meta_init: Build the model without its weights, and initialise them block by block.
         param_init_fn: Initialises one module's own meta tensors, in place of its ``reset_parameters``.
-        find_unused_parameters: Allow ranks to use different parameters of a block, for one small collective a step.
+        find_unused_parameters: Allow ranks to use different parameters of a block, and compare the blocks that they
+            call. That costs a small exchange on the host for each block.
         **options: The options of every strategy.
     """
 
@@ -129,6 +135,9 @@ class FSDP(Strategy):
     def _group_size(self) -> int:
         return self.shard_size or (self.topology.local_size if self.hybrid else self.world_size)
 
+    def launch(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return super().launch(partial(with_mixed_tensors_explained, function), *args, **kwargs)
+
     # Taking the model, and giving it back.
 
     def building(self) -> AbstractContextManager[Any]:
@@ -140,21 +149,19 @@ class FSDP(Strategy):
         self.precision.convert_module(module)
         # A manual step updates weights between its forward passes, so there each submodule call is a pass of its own.
         self._manual = self.workload.training and self.workload.manual
-        self._replicated = policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual)
         self._model = model = ShardedModel(
             module,
             self.collective,
             units=set(self._units(module)),
             recomputed=self._recomputed(module),
-            replicated=self._replicated,
+            replicated=policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual),
             materialise=meta.Materialiser(module, self.param_init_fn),
             unit_options=self._unit_options(),
             reshard_root=self._manual,
         )
-        ranks_may_differ = self.find_unused_parameters and self.world_size > 1
-        self._unused = UnusedParameters(model.passes.groups if ranks_may_differ else [])
-        self._second_order = SecondOrder(model.passes.groups)
+        self._replicated = model.replicated
         self._guards = ExitStack()
+        self._watch(module, model)
         try:
             self.optimizers = make_optimizers()
             refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
@@ -163,10 +170,32 @@ class FSDP(Strategy):
             self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
             raise
         self.wrapper, self.gradients = module, ShardedGradients(self.collective, self._group_size)
-        self.state = ShardedState(module, self.optimizers, model.passes.reshard)
+        self.state = LiveState(module, self.optimizers, model, self.device)
         for optimizer in self.optimizers:
             model.adopt(optimizer, self.state)
-        self._guards.enter_context(data_assignment_refused(module))
+
+    def _watch(self, module: nn.Module, model: ShardedModel) -> None:
+        """Attach what makes FSDP follow one process where it would not. The later ones wrap the earlier."""
+        passes, several_ranks = model.passes, self.world_size > 1
+        refuse_sparse_gradients(passes.groups, model.names)
+        self._unused = UnusedParameters(passes.groups if self.find_unused_parameters and several_ranks else [])
+        self._backward_passes = BackwardPasses(passes)
+        self._side_outputs = SideOutputs(passes.units if self.workload.training else {})
+        edits = GatheredEdits(passes.groups, model.names, self.collective)
+        self._guards.enter_context(guarded(edits.guarded, self.collective))
+        passes.on_close.append(edits.keep)
+        if several_ranks and passes.units:
+            names = {layer: name for name, layer in module.named_modules()}
+            routes = Routes(
+                {group: names.get(state._modules[0], "the model") for group, state in passes.states.items()},
+                self.collective,
+                always=self.find_unused_parameters,
+                one_node=self.topology.num_nodes == 1,
+                keeps_units=not self.reshard_after_forward,
+            )
+            passes.on_open.append(routes.begin_pass)
+            passes.on_close.append(routes.end_pass)
+            model.around_generate = routes.generating
 
     def _units(self, module: nn.Module) -> list[nn.Module]:
         if self.auto_wrap_policy is None:
@@ -215,24 +244,15 @@ class FSDP(Strategy):
             fits_one_rank = not storage.is_sharded(self.context)
             self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
             self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
-        del self._guards, self._model, self._unused, self._second_order, self._replicated
+        del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._replicated
 
     # The step.
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with self.precision.computing(self.device):
-                if self._manual and torch.is_grad_enabled():
-                    return function(*args, **kwargs)
-                return self._model.passes.run(function, *args, **kwargs)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
-            raise ConfigurationError(
-                "A sharded parameter was used outside the forward of the block that holds it, where a rank has only "
-                "its slice. Call the block itself, leave it out of FSDP(auto_wrap_policy=...), or keep it whole with "
-                "FSDP(ignored_modules=[...]). The traceback above shows the place."
-            ) from error
+        with self.precision.computing(self.device):
+            if self._manual and torch.is_grad_enabled():
+                return function(*args, **kwargs)
+            return self._model.passes.run(function, *args, **kwargs)
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         if self._model.passes.is_open:
@@ -240,9 +260,25 @@ class FSDP(Strategy):
                 f"backward was called from inside the model's forward, which strategy={self.plan.strategy!r} cannot "
                 "resume afterwards. Return the loss, and call backward outside."
             )
+        if isinstance(loss, DTensor):
+            raise ConfigurationError(
+                "The loss was computed from sharded parameters outside the forward of their blocks, as a penalty over "
+                "model.parameters() is. Use the optimizer's weight_decay, compute the penalty in each block's forward, "
+                "keep those modules whole with FSDP(ignored_modules=[...]), or use strategy='ddp_sharded'."
+            )
         scaled = self.scale_loss(loss)
         self._model.passes.expect_backward(scaled)
-        differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
+        self._side_outputs.hook(scaled)
+        try:
+            differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
+        except RuntimeError as error:
+            if not any(symptom in str(error) for symptom in ("storage of size 0", "data is not allocated")):
+                raise
+            raise ConfigurationError(
+                "Backward needs the weights of an FSDP unit that is not gathered, because a tensor left the unit by "
+                "another way than its output. Return that tensor from the block's forward, or pass "
+                "FSDP(reshard_after_forward=False)."
+            ) from error
         self._end_held_backward()
         if self.syncing:
             self.reduce_gradients(self._replicated)
@@ -252,8 +288,8 @@ class FSDP(Strategy):
         return [*gathered, *self._replicated]
 
     def _end_held_backward(self) -> None:
-        if self._second_order.is_holding:
-            self._second_order.is_holding = False
+        if self._backward_passes.is_holding:
+            self._backward_passes.is_holding = False
             self._model.passes.end_backward()
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
@@ -266,9 +302,11 @@ class FSDP(Strategy):
 
             def closure_then_update() -> Any:
                 loss = closure()
+                self._side_outputs.forget()
                 self._model.passes.reshard()  # a forward pass with no backward left copies, which are about to go stale
                 if self._replicated:  # foreach and fused kernels get sharded and whole tensors in one list
                     update.enter_context(implicit_replication())
+                update.enter_context(optimizer_errors_explained(optimizer))
                 return loss
 
             return super().optimizer_step(optimizer, closure_then_update, **kwargs)

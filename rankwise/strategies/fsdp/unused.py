@@ -1,14 +1,32 @@
 """Parameters that some ranks use in a step and others do not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.fsdp.routes import DIFFERENT_UNITS
 from rankwise.strategies.gradients import highest_on_any_rank
+
+
+def refuse_sparse_gradients(groups: Sequence[Any], names: Mapping[Tensor, str]) -> None:
+    """Layers with ``sparse=True`` are kept whole. The functional forms show themselves only in backward."""
+
+    def check_and_reduce(group: Any, reduce: Callable[..., None], *args: Any) -> None:
+        for each in group.fsdp_params:
+            if (gradient := each.unsharded_param.grad) is not None and gradient.is_sparse:
+                raise ConfigurationError(
+                    f"{names[each.sharded_param]} got a sparse gradient, which FSDP cannot reduce to shards. Drop "
+                    "sparse=True, or keep its module whole with FSDP(ignored_modules=[...])."
+                )
+        reduce(*args)
+
+    for group in groups:
+        group.post_backward = partial(check_and_reduce, group, group.post_backward)
 
 
 class UnusedParameters:
@@ -48,8 +66,7 @@ class UnusedParameters:
         if highest != -negated_lowest:
             raise ConfigurationError(
                 "The ranks ran different FSDP units in this step, or ran them in different orders, which mixes up "
-                "their weights. Leave experts, heads and layers that only some ranks run out of "
-                "FSDP(auto_wrap_policy=...), and pick the block around them."
+                f"their weights. {DIFFERENT_UNITS}"
             )
         for parameter, is_used in zip(self._parameters, used, strict=True):
             if not is_used:

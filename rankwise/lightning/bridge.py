@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization import optimizers as stock
 from rankwise.lightning.internals.optimization.gradients import GradientHooks
-from rankwise.lightning.internals.optimization.losses import ReturnedLoss, refuse_returned_count
+from rankwise.lightning.internals.optimization.losses import ReturnedLoss
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.lightning.launcher import TrainerLauncher
 from rankwise.lightning.precision import precision_plugin_for
@@ -38,7 +38,8 @@ class Bridge(RankBridge):
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         super().__init__(core, namespace)
         self._hooks = GradientHooks(namespace, core)
-        self.returned_loss = ReturnedLoss()
+        self.returned_loss = ReturnedLoss(core)
+        self._while_attached = ExitStack()
         self.precision_plugin = precision_plugin_for(core, namespace)
         self.checkpoints = Checkpoints(core, namespace)
         self.launcher = TrainerLauncher(core, namespace, self.checkpoints)
@@ -49,7 +50,7 @@ class Bridge(RankBridge):
         self._failed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lightning_optimizers": []}  # their classes are made on the fly
+        return vars(self) | {"_lightning_optimizers": [], "_while_attached": ExitStack()}  # neither pickles
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -104,7 +105,9 @@ class Bridge(RankBridge):
         module = self._lightning_module
         workload = stock.workload_of(trainer, module, self.core.context)
         self.accelerator.setup(trainer)
+        self._while_attached.close()
         self.core.attach(module, lambda: self._configure_optimizers() if workload.training else [], workload)
+        self._while_attached.enter_context(self.returned_loss.watching())
         if workload.training:
             self.optimizers = self.core.optimizers
             if self.core.schedulers and self.lr_scheduler_configs:
@@ -142,6 +145,7 @@ class Bridge(RankBridge):
         self._failed = True
 
     def teardown(self) -> None:
+        self._while_attached.close()
         self.checkpoints.before_release(failed=self._failed)
         self.core.detach(failed=self._failed)
         # After a failure among several ranks, a copy would wait behind a collective that never ends.
@@ -170,14 +174,11 @@ class Bridge(RankBridge):
         def whole_step(*args: Any, **kwargs: Any) -> Any:
             return self.core.finish_step(step(*args, **kwargs), step_end)
 
-        return self.core.forward(whole_step, *args, **kwargs)
+        run = self.returned_loss.run if name == "training_step" else self.core.forward
+        return run(whole_step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._step("training_step", args, kwargs)
-        if not self._lightning_module.automatic_optimization:
-            refuse_returned_count(outputs)
-            return outputs
-        return self.returned_loss.note(outputs, self.core.context, lambda: None)
+        return self._step("training_step", args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step("validation_step", args, kwargs)
@@ -199,6 +200,7 @@ class Bridge(RankBridge):
             lambda loss: module.backward(loss, *args, **kwargs),
             mean_over=kwargs.pop("mean_over", self.returned_loss.mean_over),
             divided_by=module.trainer.accumulate_grad_batches,
+            is_rebuilt=self.returned_loss.is_rebuilt,
         )
         self._hooks.after_backward(module)
         return closure_loss.detach()

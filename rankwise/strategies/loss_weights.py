@@ -14,7 +14,7 @@ from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import parameters_of
-from rankwise.strategies.graph import may_reach_parameters
+from rankwise.strategies.graph import may_reach_parameters, no_graph_error, parameters_reached
 from rankwise.strategies.weighted_mean import WeightedMean, power_of_two_near
 
 _LABELS_WARNING = (
@@ -43,6 +43,7 @@ class _Report(NamedTuple):
     count_is_on_gpu: float
     gave_count: float
     has_graph: float
+    is_rebuilt: float
     syncing: float
     called_backward: float
     holds_gradients: float
@@ -74,7 +75,7 @@ class LossWeights:
     def trained(self) -> list[Tensor]:
         return list(dict.fromkeys(each for optimizer in self._engine.optimizers for each in parameters_of(optimizer)))
 
-    def weigh(self, loss: Tensor | None, mean_over: object, divided_by: int) -> Weighing:
+    def weigh(self, loss: Tensor | None, mean_over: object, divided_by: int, *, is_rebuilt: bool) -> Weighing:
         """Collective. A ``loss`` of None skips the batch. The loop has divided the loss by ``divided_by``."""
         engine = self._engine
         count = self._own_count(loss, mean_over)
@@ -89,7 +90,14 @@ class LossWeights:
         if by_hand and not (engine.syncing or given or loss is None or engine.backward_communicates):
             self._join_step([own]).counts_given = False
             return Weighing(count, count == 0, [engine.rank] * has_graph, [engine.rank] * (not has_graph))
-        return self._agree(count, self._exchange(own), divided_by)
+        reports = self._exchange(own._replace(is_rebuilt=is_rebuilt))
+        weighing = self._agree(count, reports, divided_by)
+        rebuilt = [rank for rank, each in enumerate(reports) if each.is_rebuilt]
+        if rebuilt and loss is not None and not weighing.without_graph:
+            reached = engine.collective.gather_objects(parameters_reached(loss))
+            if len(set(reached)) > 1:
+                raise no_graph_error(engine.plan, rebuilt)
+        return weighing
 
     def weigh_absence(self) -> Weighing | None:
         """Collective, for a rank that comes to the step without a synchronising backward pass. None if all do."""
@@ -147,6 +155,7 @@ class LossWeights:
             count_is_on_gpu=isinstance(count, Tensor),
             gave_count=given,
             has_graph=has_graph,
+            is_rebuilt=False,
             syncing=engine.syncing,
             called_backward=called_backward,
             holds_gradients=self._step is not None and engine.gradients.exist(self.trained()),

@@ -41,11 +41,15 @@ class Stepper:
         *,
         mean_over: object = None,
         divided_by: int = 1,
+        is_rebuilt: bool = False,
     ) -> None:
-        """A ``loss`` of None skips this rank's batch. ``divided_by`` is what the loop has divided the loss by."""
+        """A ``loss`` of None skips this rank's batch.
+
+        ``divided_by`` is what the loop has divided the loss by. ``is_rebuilt`` says that its graph is a guess.
+        """
         self._finished.clear()
         with operation("gradient reduction"):
-            weighing = self._weights.weigh(loss, mean_over, divided_by)
+            weighing = self._weights.weigh(loss, mean_over, divided_by, is_rebuilt=is_rebuilt)
             self._loss_weight = weighing.weight
             self._run(loss, differentiate, weighing)
 

@@ -47,7 +47,7 @@ class WeightedMean:
     def start_with(self, divisor: Count) -> None:
         """Take this divisor if nothing has been counted before, which needs no change to the gradients."""
         if isinstance(self.divisor, Tensor):
-            self.divisor = self.divisor.add(self.divisor.eq(0).mul(divisor))
+            self.divisor = self.divisor + (self.divisor == 0) * divisor
         elif not self.divisor:
             self.divisor = divisor
 
@@ -68,10 +68,11 @@ class WeightedMean:
 
 def power_of_two_near(count: Count, least: Count) -> Count:
     """Scaling by one rounds nothing, so the result does not depend on ``least``, which no checkpoint holds."""
-    larger = (count + least + abs(count - least)) / 2
-    if isinstance(larger, Tensor):
-        return larger.log2().round().exp2()
-    return larger and 2.0 ** round(math.log2(larger))
+    if isinstance(count, Tensor):
+        return count.clamp(min=least).log2().round().exp2()
+    if isinstance(least, Tensor):
+        return power_of_two_near(least, count)
+    return 2.0 ** round(math.log2(max(count, least)))
 
 
 def _known_equal(first: Count, second: Count) -> bool:

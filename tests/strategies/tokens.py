@@ -35,7 +35,8 @@ class Tagger(nn.Module):
 def engine(name):
     if name == "fsdp":
         return FSDP(auto_wrap_policy={Block})
-    return DeepSpeed(stage=3, param_persistence_threshold=0) if name == "deepspeed_stage_3" else name
+    sharding_all = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    return DeepSpeed(config=sharding_all) if name == "deepspeed_stage_3" else name
 
 
 def sgd(model):

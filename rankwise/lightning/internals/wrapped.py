@@ -59,8 +59,13 @@ WRAPPED: dict[str, dict[str, str]] = {
     "trainer.connectors.logger_connector.result._ResultCollection": {"log": "sync monitors", "_get_cache": "sync"},
     "trainer.connectors.signal_connector._SignalConnector": {"register_signal_handlers": "signals"},
     "profilers.Profiler": {"profile": "exchanges"},
-    "LightningModule": {"log": "exchanges", "configure_optimizers": "optimizers", "load_state_dict": "averaging"},
     "callbacks.Callback": {"on_train_epoch_end": "ray_train"},  # only on Ray's RayTrainReportCallback
+    "LightningModule": {
+        "log": "exchanges",
+        "log_dict": "exchanges",
+        "configure_optimizers": "optimizers",
+        "load_state_dict": "averaging",
+    },
     "callbacks.ModelCheckpoint": {"file_exists": "saving", "_link_checkpoint": "saving"},
     "callbacks.ModelSummary": {"_summary": "adapting"},
     "callbacks.Timer": {"_check_time_remaining": "stopping"},

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from rankwise.data.counts import checked_count
 from rankwise.data.feed import Feed
+from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.metrics.sync import MetricSync
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -17,6 +19,8 @@ _NOTHING = nullcontext()
 
 def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
+    for name in ("log", "log_dict"):
+        patches.around(module, name, _log_with_count)
     if module._compiler_ctx is not None:  # tracing self.log recompiles at best, or crashes
         patches.around(module, "log", torch.compiler.disable(lambda log, *args, **kwargs: log(*args, **kwargs)))
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
@@ -31,6 +35,17 @@ def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches
         return _followed_by(profiled, after[action]) if action in after else profiled
 
     patches.set(trainer.profiler, "profile", profile)
+
+
+def _log_with_count(log: Callable[..., None], /, *args: Any, mean_over: object = None, **options: Any) -> None:
+    """Lightning's ``batch_size`` is that weight already, under a name that hides it."""
+    if mean_over is not None:
+        if options.get("batch_size") is not None:
+            raise ConfigurationError("self.log got both mean_over and batch_size, two weights for one mean. Keep one.")
+        if (how := options.get("reduce_fx", "mean")) not in ("mean", "avg", torch.mean):
+            raise ConfigurationError(f"self.log got mean_over, which weighs a mean, and reduce_fx={how!r}. Keep one.")
+        options = {"sync_dist": not options.get("rank_zero_only"), **options, "batch_size": checked_count(mean_over)}
+    log(*args, **options)
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from rankwise.collectives.by_name import Contribution, NamedReducer
+from rankwise.data.counts import Count
 from rankwise.data.feed import Feed
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -41,6 +42,13 @@ class Logged:
         return hash(self.key)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Counted(Contribution):
+    """A step's mean on a GPU, where its weight may be too. Reading that would make the host wait."""
+
+    count: Count
+
+
 class MetricSync:
     """Takes over one loop's result collection, which goes on holding each rank's own totals."""
 
@@ -56,13 +64,13 @@ class MetricSync:
         self._shared: dict[str, Logged] = {}
         self._this_step: dict[Logged, Contribution] = {}
         self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
-        self._step_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
+        self._step_reducer: NamedReducer[tuple[Logged, bool]] = NamedReducer(feed.context.world)
         self._epoch_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
         patches.set(results, "log", torch.compiler.disable(self._log))
         if feed.context.world_size > 1:
             patches.set(results, "_get_cache", self._read)
 
-    def _log(self, fx: str, name: str, value: Any, *, batch_size: int | None = None, **options: Any) -> None:
+    def _log(self, fx: str, name: str, value: Any, *, batch_size: Count | None = None, **options: Any) -> None:
         results, is_tensor = self._results, isinstance(value, Tensor)
         key = f"{fx}.{name}"
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
@@ -77,7 +85,13 @@ class MetricSync:
             if (rows := self._feed.gathered_rows) is not None:
                 if is_tensor and options["sync_dist"] and self._feed.context.replica.rank:
                     return  # the replica's first rank logs the same value
-                batch_size = batch_size or rows
+                batch_size = rows if batch_size is None else batch_size
+        if is_tensor and batch_size is not None and options["reduce_fx"] in ("mean", "avg", torch.mean):
+            # A mean of nothing is NaN, which a weight of 0 would not keep out.
+            if isinstance(batch_size, Tensor) and batch_size.is_cuda:
+                value = torch.where(batch_size == 0, 0, value)
+            elif not (batch_size := _as_number(batch_size)) and ours:
+                return
         arguments = (results.dataloader_idx, *options.values())
         item = results.get(key)
         if (
@@ -88,7 +102,7 @@ class MetricSync:
         ):
             # Lightning's own path builds and deep-copies the metadata on every call, which is most of its cost.
             value = value if options["enable_graph"] else value.detach()
-            item.update(value, results._extract_batch_size(item, batch_size, item.meta))
+            item.update(value, results._extract_batch_size(item, cast(int, batch_size), item.meta))
             item.has_reset = False
         else:
             if item is not None and key not in self._arguments and not item.update_called:
@@ -98,8 +112,28 @@ class MetricSync:
             if ours and not options["rank_zero_only"] and (options["sync_dist"] or not is_tensor):
                 self._shared[key] = _describe(key, fx, item.meta)
         if is_tensor and options["on_step"] and (logged := self._shared.get(key)):
-            weight = self._feed.batch_weight if batch_size is None else batch_size
-            self._this_step[logged] = Contribution(item._forward_cache, logged.reduce_fx, weight)
+            self._this_step[logged] = self._contribution(item._forward_cache, logged.reduce_fx, batch_size)
+
+    def _contribution(self, value: Tensor, op: str, count: Count | None) -> Contribution:
+        if count is None or op != "mean":
+            return Contribution(value, op, self._feed.batch_weight)
+        if self._feed.context.device.type == "cuda":
+            return _Counted(value, op, count=count)
+        return Contribution(value, op, float(count))
+
+    def _reduce_steps(self, reducer: NamedReducer[tuple[K, bool]], own: dict[K, Contribution]) -> dict[K, Tensor]:
+        """A counted mean travels as two means, of value times count and of the count."""
+        parts: dict[tuple[K, bool], Contribution] = {}
+        for name, part in self._counted(own).items():
+            if isinstance(part, _Counted):
+                parts[name, True] = Contribution(torch.zeros_like(part.value) + part.count)
+            parts[name, False] = Contribution(part.value * part.count) if isinstance(part, _Counted) else part
+        reduced = reducer.reduce(parts)
+        return {
+            name: value / reduced[name, True] if (name, True) in reduced else value
+            for (name, is_count), value in reduced.items()
+            if not is_count
+        }
 
     def _read(self, item: Any, on_step: bool) -> Any:
         if not (on_step or item.is_tensor or item.meta.sync.rank_zero_only) and item._computed is None:
@@ -109,7 +143,7 @@ class MetricSync:
     def exchange_step(self) -> None:
         """Collective: replace this step's values by their reductions."""
         own, self._this_step = self._this_step, {}
-        for logged, value in self._step_reducer.reduce(self._counted(own)).items():
+        for logged, value in self._reduce_steps(self._step_reducer, own).items():
             item = self._item(logged)
             item._forward_cache = value.to(item.value.dtype)
 
@@ -123,9 +157,9 @@ class MetricSync:
     def exchange_held_steps(self) -> dict[int, dict[str, Tensor]]:
         """Collective: the reduced values of the steps held so far, by step and by the name that loggers use."""
         own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
-        reducer: NamedReducer[tuple[int, Logged]] = NamedReducer(self._feed.context.world)
+        reducer: NamedReducer[tuple[tuple[int, Logged], bool]] = NamedReducer(self._feed.context.world)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for (step, logged), value in reducer.reduce(self._counted(own)).items():
+        for (step, logged), value in self._reduce_steps(reducer, own).items():
             if (item := self._item(logged)).meta.logger:
                 steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
         return dict(sorted(steps.items()))
@@ -163,6 +197,12 @@ class MetricSync:
         item = self._results[logged.key]
         item.has_reset = False
         return item
+
+
+def _as_number(count: Count) -> float:
+    """An int if possible: Lightning would add up floats in 32 bits."""
+    number = float(count)
+    return int(number) if number.is_integer() else number
 
 
 def _describe(key: str, fx: str, meta: Any) -> Logged:

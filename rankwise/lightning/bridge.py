@@ -34,6 +34,7 @@ class Bridge(RankBridge):
     lightning_restore_optimizer = True
     restore_checkpoint_after_setup = False
     loaders: Loaders | None = None  # set during one of the Trainer's calls
+    before_backward: Callable[[bool], bool] | None = None  # likewise: the exchange of the step's logged values
 
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         super().__init__(core, namespace)
@@ -50,7 +51,8 @@ class Bridge(RankBridge):
         self._failed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lightning_optimizers": [], "_while_attached": ExitStack()}  # neither pickles
+        unpicklable = {"_lightning_optimizers": [], "_while_attached": ExitStack(), "before_backward": None}
+        return vars(self) | unpicklable
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -201,6 +203,7 @@ class Bridge(RankBridge):
             mean_over=kwargs.pop("mean_over", self.returned_loss.mean_over),
             divided_by=module.trainer.accumulate_grad_batches,
             is_rebuilt=self.returned_loss.is_rebuilt,
+            any_rank=self.before_backward,
         )
         self._hooks.after_backward(module)
         return closure_loss.detach()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.graph import may_reach_parameters, no_graph_error, parameters_reached
 from rankwise.strategies.weighted_mean import WeightedMean, power_of_two_near
 
+AnyRank = Callable[[bool], bool]
+"""Collective: whether any rank passes True. Each loop has an exchange a step on which that can ride."""
 _LABELS_WARNING = (
     "The batches of one optimizer step hold unequal numbers of labels other than -100, and each batch's loss gets the "
     "same weight. If the loss is a mean over those labels, the update is not that of one process with the whole "
@@ -75,7 +78,9 @@ class LossWeights:
     def trained(self) -> list[Tensor]:
         return list(dict.fromkeys(each for optimizer in self._engine.optimizers for each in parameters_of(optimizer)))
 
-    def weigh(self, loss: Tensor | None, mean_over: object, divided_by: int, *, is_rebuilt: bool) -> Weighing:
+    def weigh(
+        self, loss: Tensor | None, mean_over: object, divided_by: int, *, is_rebuilt: bool, any_rank: AnyRank
+    ) -> Weighing:
         """Collective. A ``loss`` of None skips the batch. The loop has divided the loss by ``divided_by``."""
         engine = self._engine
         count = self._own_count(loss, mean_over)
@@ -85,9 +90,12 @@ class LossWeights:
             may_reach_parameters(loss, self.trained) if loss.requires_grad else isinstance(count, Tensor) or count > 0
         )
         own = self._report(count, given=given, has_graph=has_graph, called_backward=True)
-        # Where users accumulate plain losses by hand, ranks may do so unequally often.
-        by_hand = engine.workload.user_calls_backward and engine.feed.micro_batch is None
-        if by_hand and not (engine.syncing or given or loss is None or engine.backward_communicates):
+        is_plain = not (given or is_rebuilt or loss is None or engine.feed.micro_batch or self._counts_given)
+        # Where users accumulate plain losses by hand, ranks may do so unequally often, and so cannot meet.
+        is_alone = (
+            is_plain and engine.workload.user_calls_backward and not (engine.syncing or engine.backward_communicates)
+        )
+        if is_alone or not self._on_any_rank(not (is_plain and has_graph) or own.labels_ignored > 0, any_rank):
             self._join_step([own]).counts_given = False
             return Weighing(count, count == 0, [engine.rank] * has_graph, [engine.rank] * (not has_graph))
         reports = self._exchange(own._replace(is_rebuilt=is_rebuilt))
@@ -99,9 +107,10 @@ class LossWeights:
                 raise no_graph_error(engine.plan, rebuilt)
         return weighing
 
-    def weigh_absence(self) -> Weighing | None:
+    def weigh_absence(self, any_rank: AnyRank) -> Weighing | None:
         """Collective, for a rank that comes to the step without a synchronising backward pass. None if all do."""
-        share = 0.0 if self._step is not None and self._step.counts_given else self._engine.feed.batch_share
+        share = 0.0 if self._counts_given else self._engine.feed.batch_share
+        self._on_any_rank(True, any_rank)
         reports = self._exchange(self._report(share, given=False, has_graph=False, called_backward=False))
         return self._agree(share, reports, 1) if any(each.called_backward for each in reports) else None
 
@@ -130,6 +139,14 @@ class LossWeights:
             )
 
     # This rank's part.
+
+    @property
+    def _counts_given(self) -> bool:
+        return self._step is not None and bool(self._step.counts_given)
+
+    def _on_any_rank(self, is_unusual: bool, any_rank: AnyRank) -> bool:
+        """Only then do the ranks exchange reports, so that an ordinary step has no collective more."""
+        return is_unusual if self._engine.collective.size == 1 else any_rank(is_unusual)
 
     def _own_count(self, loss: Tensor | None, mean_over: object) -> Count:
         engine, feed = self._engine, self._engine.feed

@@ -14,10 +14,11 @@ from rankwise.data.counts import Count
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import fusion
+from rankwise.strategies.early_exchange import EarlyExchange
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.graph import gradients_zeroed, no_graph_error
-from rankwise.strategies.loss_weights import LossWeights, Weighing
+from rankwise.strategies.loss_weights import AnyRank, LossWeights, Weighing
 
 
 class Stepper:
@@ -26,6 +27,7 @@ class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._weights = LossWeights(engine)
+        self._early = EarlyExchange()
         self._loss_weight: Count = 1.0
         self._rates: list[float] = []
         self._synced = False
@@ -42,6 +44,7 @@ class Stepper:
         mean_over: object = None,
         divided_by: int = 1,
         is_rebuilt: bool = False,
+        any_rank: AnyRank | None = None,
     ) -> None:
         """A ``loss`` of None skips this rank's batch.
 
@@ -49,9 +52,14 @@ class Stepper:
         """
         self._finished.clear()
         with operation("gradient reduction"):
-            weighing = self._weights.weigh(loss, mean_over, divided_by, is_rebuilt=is_rebuilt)
+            weighing = self._weights.weigh(
+                loss, mean_over, divided_by, is_rebuilt=is_rebuilt, any_rank=any_rank or self._any_rank
+            )
             self._loss_weight = weighing.weight
             self._run(loss, differentiate, weighing)
+
+    def _any_rank(self, raised: bool) -> bool:
+        return self._early.any_rank(self._engine.context.control, raised)
 
     def _run(self, loss: Tensor | None, differentiate: Callable[[Tensor], None], weighing: Weighing) -> None:
         engine = self._engine
@@ -126,7 +134,7 @@ class Stepper:
             self._check_rates()
         with operation("gradient reduction") if not self._synced else nullcontext():
             may_have_sat_out = engine.workload.user_calls_backward and not (self._synced or self._has_met)
-            if may_have_sat_out and (weighing := weights.weigh_absence()) is not None:
+            if may_have_sat_out and (weighing := weights.weigh_absence(self._any_rank)) is not None:
                 self._run(None, Tensor.backward, weighing)
             if not self._synced:
                 engine.reduce_gradients(parameters_of(optimizer))
@@ -194,6 +202,7 @@ class Stepper:
             engine.sync_buffers()
         self._finished.discard(optimizer)
         self._weights.end_step()
+        self._early.end_step(engine.context.control)
         self._has_met = False
         if len(engine.optimizers) == 1:
             self._synced = False  # so that a loss.backward() which goes round us is still averaged

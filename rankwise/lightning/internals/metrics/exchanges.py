@@ -15,6 +15,13 @@ from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
 
 _NOTHING = nullcontext()
+_AFTER_BACKWARD_BEGINS = (
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 
 
 def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
@@ -64,9 +71,14 @@ class _Exchanges:
         self._batch_end = f"{module}.on_train_batch_end"
         self.after_action: dict[str, Callable[[], None]] = {
             f"{module}.on_train_start": self._look_for_late_logging,
-            "run_training_batch": self._exchange_step,
+            "run_training_batch": self._exchange_after_batch,
             **{f"{module}.on_{stage}_epoch_end": self._exchange_epoch for stage in ("train", "validation", "test")},
         }
+        self._logs_after_backward = self._has_exchanged = False
+        # Under XLA, reducing values between forward and backward would cut the step's graph in two.
+        if trainer.lightning_module.automatic_optimization and trainer.strategy.root_device.type != "xla":
+            vars(trainer.strategy)["before_backward"] = self._exchange_before_backward  # the bridge's, not Lightning's
+            patches.callback(vars(trainer.strategy).pop, "before_backward")
         patches.around(trainer._logger_connector, "epoch_end_reached", self._at_epoch_end)
         patches.around(trainer._logger_connector, "update_eval_step_metrics", self._at_evaluation_step)
 
@@ -77,16 +89,31 @@ class _Exchanges:
     def _exchange_step(self) -> None:
         self._sync.exchange_step()
 
+    def _exchange_before_backward(self, flag: bool) -> bool:
+        """The ranks have to agree on a flag here, and nearly all of a step's values have been logged by now."""
+        self._has_exchanged = True
+        return self._sync.exchange_step(flag=flag)
+
+    def _exchange_after_batch(self) -> None:
+        if self._logs_after_backward or not self._has_exchanged:
+            self._sync.exchange_step()
+        self._has_exchanged = False
+
     def _exchange_epoch(self) -> None:
         self._sync.exchange_epoch()
 
     def _look_for_late_logging(self) -> None:
-        """``on_train_batch_end`` may log too. That costs a second exchange, so only where it runs user code."""
-        owners: tuple[Any, ...] = (self._trainer.lightning_module, *self._trainer.callbacks)
-        homes = [getattr(owner.on_train_batch_end, "__module__", None) or "" for owner in owners]
-        by_user = any(not home.startswith((f"{self._namespace.name}.", "rankwise.")) for home in homes)
-        if self._trainer.strategy.reduce_boolean_decision(by_user, all=False):
+        """Later hooks may log too. That costs a further exchange, so only where they run user code."""
+        self._logs_after_backward = self._runs_user_code(*_AFTER_BACKWARD_BEGINS)
+        if self._runs_user_code("on_train_batch_end"):
             self.after_action[self._batch_end] = self._exchange_step
+
+    def _runs_user_code(self, *hooks: str) -> bool:
+        owners: tuple[Any, ...] = (self._trainer.lightning_module, *self._trainer.callbacks)
+        methods = [getattr(owner, hook) for owner in owners for hook in hooks if hasattr(owner, hook)]
+        homes = [getattr(method, "__module__", None) or "" for method in methods]
+        by_user = any(not home.startswith((f"{self._namespace.name}.", "rankwise.")) for home in homes)
+        return bool(self._trainer.strategy.reduce_boolean_decision(by_user, all=False))
 
     def _at_evaluation_step(self, stock: Callable[[int], None], step: int) -> None:
         self._sync.hold_step(step)

@@ -64,7 +64,7 @@ class MetricSync:
         self._shared: dict[str, Logged] = {}
         self._this_step: dict[Logged, Contribution] = {}
         self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
-        self._step_reducer: NamedReducer[tuple[Logged, bool]] = NamedReducer(feed.context.world)
+        self._step_reducer: NamedReducer[tuple[Logged | None, bool]] = NamedReducer(feed.context.world)
         self._epoch_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
         patches.set(results, "log", torch.compiler.disable(self._log))
         if feed.context.world_size > 1:
@@ -124,7 +124,7 @@ class MetricSync:
     def _reduce_steps(self, reducer: NamedReducer[tuple[K, bool]], own: dict[K, Contribution]) -> dict[K, Tensor]:
         """A counted mean travels as two means, of value times count and of the count."""
         parts: dict[tuple[K, bool], Contribution] = {}
-        for name, part in self._counted(own).items():
+        for name, part in own.items():
             if isinstance(part, _Counted):
                 parts[name, True] = Contribution(torch.zeros_like(part.value) + part.count)
             parts[name, False] = Contribution(part.value * part.count) if isinstance(part, _Counted) else part
@@ -140,12 +140,18 @@ class MetricSync:
             return None  # computing a torchmetric communicates, and often only rank zero's progress bar is reading
         return self._stock_cache(item, on_step)
 
-    def exchange_step(self) -> None:
-        """Collective: replace this step's values by their reductions."""
-        own, self._this_step = self._this_step, {}
-        for logged, value in self._reduce_steps(self._step_reducer, own).items():
-            item = self._item(logged)
-            item._forward_cache = value.to(item.value.dtype)
+    def exchange_step(self, *, flag: bool = False) -> bool:
+        """Collective: replace this step's values by their reductions. Returns whether any rank has set ``flag``."""
+        own: dict[Logged | None, Contribution] = dict(self._counted(self._this_step).items())
+        self._this_step = {}
+        if flag:
+            own[None] = Contribution(torch.zeros((), device="cpu"))
+        reduced = self._reduce_steps(self._step_reducer, own)
+        for logged, value in reduced.items():
+            if logged is not None:
+                item = self._item(logged)
+                item._forward_cache = value.to(item.value.dtype)
+        return None in reduced
 
     def hold_step(self, step: int) -> None:
         """Keep an evaluation step's values for ``exchange_held_steps``: ranks may run unequally many steps."""
@@ -159,7 +165,7 @@ class MetricSync:
         own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
         reducer: NamedReducer[tuple[tuple[int, Logged], bool]] = NamedReducer(self._feed.context.world)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for (step, logged), value in self._reduce_steps(reducer, own).items():
+        for (step, logged), value in self._reduce_steps(reducer, self._counted(own)).items():
             if (item := self._item(logged)).meta.logger:
                 steps[step][self._results._forked_name(item, True)[1]] = value.to(item.value.dtype)
         return dict(sorted(steps.items()))

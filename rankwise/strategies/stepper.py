@@ -51,22 +51,18 @@ class Stepper:
         ``divided_by`` is what the loop has divided the loss by. ``is_rebuilt`` says that its graph is a guess.
         """
         self._finished.clear()
-        with operation("gradient reduction"):
-            weighing = self._weights.weigh(
-                loss, mean_over, divided_by, is_rebuilt=is_rebuilt, any_rank=any_rank or self._any_rank
-            )
-            self._loss_weight = weighing.weight
-            self._run(loss, differentiate, weighing)
+        any_rank = any_rank or self._any_rank
+        weighing = self._weights.weigh(loss, mean_over, divided_by, is_rebuilt=is_rebuilt, any_rank=any_rank)
+        self._loss_weight = weighing.weight
+        self._run(loss, differentiate, weighing)
 
     def _any_rank(self, raised: bool) -> bool:
         return self._early.any_rank(self._engine.context.control, raised)
 
     def _run(self, loss: Tensor | None, differentiate: Callable[[Tensor], None], weighing: Weighing) -> None:
         engine = self._engine
-        if not weighing.without_graph:
-            self._run_weighted(loss, differentiate, weighing)
-        else:
-            self._run_apart(loss, differentiate, weighing)
+        with operation("gradient reduction"):
+            (self._run_apart if weighing.without_graph else self._run_weighted)(loss, differentiate, weighing)
         self._synced = self._has_met = engine.syncing
         if engine.syncing:
             self._weights.make_exact()
@@ -132,11 +128,11 @@ class Stepper:
         if engine.workload.user_calls_backward:
             weights.require_backward()
             self._check_rates()
-        with operation("gradient reduction") if not self._synced else nullcontext():
-            may_have_sat_out = engine.workload.user_calls_backward and not (self._synced or self._has_met)
+            may_have_sat_out = not (self._synced or self._has_met)
             if may_have_sat_out and (weighing := weights.weigh_absence(self._any_rank)) is not None:
                 self._run(None, Tensor.backward, weighing)
-            if not self._synced:
+        if not self._synced:
+            with operation("gradient reduction"):
                 engine.reduce_gradients(parameters_of(optimizer))
         weights.make_exact()
         if weights.is_skipped():

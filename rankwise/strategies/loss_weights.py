@@ -35,7 +35,7 @@ class Weighing(NamedTuple):
     """Of this rank's loss."""
     counts_nothing: Tensor | bool
     with_graph: list[int]
-    """The ranks whose loss reaches a parameter. Empty also if no rank has anything to count."""
+    """The ranks whose loss reaches a parameter. Empty also if none of them has anything to count."""
     without_graph: list[int]
 
 
@@ -52,6 +52,14 @@ class _Report(NamedTuple):
     holds_gradients: float
     labels_kept: float
     labels_ignored: float
+
+    @property
+    def counts(self) -> bool:
+        return bool(self.items or self.count_is_on_gpu)
+
+    @property
+    def adds_gradients(self) -> bool:
+        return bool(self.has_graph and not self.is_rebuilt)
 
 
 @dataclass(kw_only=True)
@@ -192,13 +200,14 @@ class LossWeights:
 
     def _agree(self, count: Count, reports: list[_Report], divided_by: int) -> Weighing:
         engine = self._engine
-        if any(each.gave_count and each.items + each.count_is_on_gpu for each in reports):
+        if any(each.gave_count and each.counts for each in reports):
             reports = [each if each.called_backward else each._replace(items=0.0) for each in reports]
             count = count if reports[engine.rank].called_backward else 0.0
         step = self._join_step(reports)
-        counting = [each for each in reports if each.items or each.count_is_on_gpu]
+        counting = [each for each in reports if each.counts]
         ranks = range(len(reports))
-        with_graph = [rank for rank in ranks if reports[rank].has_graph and counting]
+        any_gradient = any(each.adds_gradients for each in counting)  # else zeros would stand where None belongs
+        with_graph = [rank for rank in ranks if reports[rank].has_graph and any_gradient]
         without_graph = [rank for rank in ranks if rank not in with_graph]
         if not counting:
             return Weighing(0.0, True, with_graph, without_graph)
@@ -246,7 +255,7 @@ class LossWeights:
         if step is None or was_zeroed:
             mean = WeightedMean(lambda factor: engine.gradients.scale(self.trained(), factor))
             step = self._step = _Step(mean=mean)
-        counting = {rank: each for rank, each in enumerate(reports) if each.items or each.count_is_on_gpu}
+        counting = {rank: each for rank, each in enumerate(reports) if each.counts}
         _check_alike(step, reports, counting)
         if step.counts_given and counting and len(engine.optimizers) > 1 and step.mean.is_exact:
             raise ConfigurationError(
@@ -254,7 +263,7 @@ class LossWeights:
                 "may be parts of one mean, or two losses. Step each optimizer right after its loss's backward pass, "
                 "and put all but the last part of a mean under strategy.accumulate() or block_backward_sync()."
             )
-        step.has_gradients |= any(each.has_graph for each in counting.values())
+        step.has_gradients |= any(each.adds_gradients for each in counting.values())
         self._compare_labels(step, [Labels(each.labels_kept, each.labels_ignored) for each in counting.values()])
         return step
 

@@ -17,7 +17,7 @@ from rankwise.strategies import fusion
 from rankwise.strategies.early_exchange import EarlyExchange
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import Gradients, parameters_of
-from rankwise.strategies.graph import gradients_zeroed, no_graph_error
+from rankwise.strategies.graph import gradients_zeroed, may_reach_parameters, no_graph_error
 from rankwise.strategies.loss_weights import AnyRank, LossWeights, Weighing
 
 
@@ -82,8 +82,8 @@ class Stepper:
             with engine.accumulate():
                 self._run_weighted(loss, differentiate, weighing)
         else:
-            if loss is not None and weighing.counts_nothing is False:
-                differentiate(_weighted(loss, weighing.weight))
+            if loss is not None and weighing.counts_nothing is False and not may_reach_parameters(loss, list):
+                differentiate(_weighted(loss, weighing.weight))  # for the user's own leaves and hooks
             if not engine.backward_communicates:
                 with engine.accumulate():  # keeps what the engine does around a backward pass, such as loss scaling
                     engine.run_backward(torch.zeros((), device=engine.device, requires_grad=True), Tensor.backward)

@@ -165,6 +165,9 @@ def _what_is_left(step: Step, gap: GradientGap, tolerance: float) -> Cause:
             f"losses. It relates rows to each other, as a contrastive loss does.{_or_padding(step)}",
             fix="Gather the rows with all_gather(..., sync_grads=True), or use strategy='ddp2' and training_step_end.",
         )
+    if not step.own.losses:
+        explanation = "It cannot be told without the loss, on which the script calls backward itself."
+        return Cause(kind="unknown", explanation=explanation, fix="Use strategy.backward(loss), and verify again.")
     if gap.relative < 10 * tolerance:
         explanation = "The losses agree and the difference is small, so it may be rounding."
         return Cause(kind="rounding", explanation=explanation, fix="Try --precision 64-true, or raise --tolerance.")

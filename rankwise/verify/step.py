@@ -9,6 +9,7 @@ from typing import TypeVar
 from rankwise.verify.evidence import Evidence, Loss, Site
 
 T = TypeVar("T")
+_PLAIN = Loss(0.0, 1.0, False, None)  # for a loop that calls loss.backward() itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Step:
 
     def losses_at(self, site: Site) -> list[Loss]:
         batch, ranks = self._same_rows(site)
-        return [each.losses[batch] for each in ranks if batch < len(each.losses)]
+        return [each.losses[batch] if batch < len(each.losses) else _PLAIN for each in ranks]
 
     def means(self) -> Iterator[tuple[Site, list[float], float]]:
         """Each mean in the loss, with its number of items on each rank and in one process."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from rankwise.errors import ConfigurationError
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.graph import may_reach_parameters, no_graph_error, parameters_reached
+from rankwise.strategies.reports import OpenStep, RankReport, check_alike, check_boundary
 from rankwise.strategies.weighted_mean import WeightedMean, power_of_two_near
 
 AnyRank = Callable[[bool], bool]
@@ -39,47 +39,12 @@ class Weighing(NamedTuple):
     without_graph: list[int]
 
 
-class _Report(NamedTuple):
-    """What a rank tells the others. Numbers and flags, so that all travel as one short vector."""
-
-    items: float
-    count_is_on_gpu: float
-    gave_count: float
-    has_graph: float
-    is_rebuilt: float
-    syncing: float
-    called_backward: float
-    holds_gradients: float
-    labels_kept: float
-    labels_ignored: float
-
-    @property
-    def counts(self) -> bool:
-        return bool(self.items or self.count_is_on_gpu)
-
-    @property
-    def adds_gradients(self) -> bool:
-        return bool(self.has_graph and not self.is_rebuilt)
-
-
-@dataclass(kw_only=True)
-class _Step:
-    """The backward passes since the latest optimizer step."""
-
-    mean: WeightedMean
-    counts_given: bool | None = None
-    """None while every batch was skipped."""
-    has_gradients: bool = False
-    micro_batch: MicroBatch | None = None
-    labels: Labels | None = None
-
-
 class LossWeights:
     """Without ``mean_over``, ranks weigh alike, or by their rows where those differ, and micro-batches add up."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._step: _Step | None = None
+        self._step: OpenStep | None = None
         self._previous_total: Count = 0.0
         self._weighed: MicroBatch | None = None
 
@@ -171,11 +136,11 @@ class LossWeights:
         count, share = checked_count(mean_over), engine.share_of_count(loss)
         return count * share if share else 0.0
 
-    def _report(self, count: Count, *, given: bool, has_graph: bool, called_backward: bool) -> _Report:
+    def _report(self, count: Count, *, given: bool, has_graph: bool, called_backward: bool) -> RankReport:
         engine = self._engine
         looks = not given and _LABELS_WARNING not in engine.context.warned
         labels = Labels.of(engine.feed.labels if looks else None)
-        return _Report(
+        return RankReport(
             items=0.0 if isinstance(count, Tensor) else count,
             count_is_on_gpu=isinstance(count, Tensor),
             gave_count=given,
@@ -188,17 +153,17 @@ class LossWeights:
             labels_ignored=labels.ignored,
         )
 
-    def _exchange(self, own: _Report) -> list[_Report]:
+    def _exchange(self, own: RankReport) -> list[RankReport]:
         world = self._engine.collective
         if world.size == 1:
             return [own]
         with operation("backward", sealed=True):
             rows = world.all_gather(torch.tensor(own, dtype=torch.float64, device="cpu"))
-        return [_Report(*row) for row in rows.tolist()]
+        return [RankReport(*row) for row in rows.tolist()]
 
     # What all ranks conclude alike.
 
-    def _agree(self, count: Count, reports: list[_Report], divided_by: int) -> Weighing:
+    def _agree(self, count: Count, reports: list[RankReport], divided_by: int) -> Weighing:
         engine = self._engine
         if any(each.gave_count and each.counts for each in reports):
             reports = [each if each.called_backward else each._replace(items=0.0) for each in reports]
@@ -245,18 +210,18 @@ class LossWeights:
         else:
             mean.start_with(power_of_two_near(likely, self._previous_total))
 
-    def _join_step(self, reports: list[_Report]) -> _Step:
+    def _join_step(self, reports: list[RankReport]) -> OpenStep:
         """The step that this pass belongs to, which it must fit."""
         engine, step = self._engine, self._step
         was_zeroed = step is not None and step.has_gradients and not any(each.holds_gradients for each in reports)
         if step is not None and (micro_batch := engine.feed.micro_batch) is not None:
-            _check_boundary(step, micro_batch, was_zeroed=was_zeroed)
+            check_boundary(step, micro_batch, was_zeroed=was_zeroed)
             was_zeroed |= micro_batch.index == 0 and micro_batch is not step.micro_batch
         if step is None or was_zeroed:
             mean = WeightedMean(lambda factor: engine.gradients.scale(self.trained(), factor))
-            step = self._step = _Step(mean=mean)
+            step = self._step = OpenStep(mean=mean)
         counting = {rank: each for rank, each in enumerate(reports) if each.counts}
-        _check_alike(step, reports, counting)
+        check_alike(step, reports, counting)
         if step.counts_given and counting and len(engine.optimizers) > 1 and step.mean.is_exact:
             raise ConfigurationError(
                 "mean_over was given for two backward passes before one optimizer step. With several optimizers they "
@@ -267,7 +232,7 @@ class LossWeights:
         self._compare_labels(step, [Labels(each.labels_kept, each.labels_ignored) for each in counting.values()])
         return step
 
-    def _compare_labels(self, step: _Step, labels: list[Labels]) -> None:
+    def _compare_labels(self, step: OpenStep, labels: list[Labels]) -> None:
         engine = self._engine
         known = [each for each in (step.labels, *labels) if each is not None and each.kept >= 0]
         if len({each.kept for each in known}) > 1 and any(each.ignored for each in known):
@@ -276,39 +241,3 @@ class LossWeights:
                 line = f"{'self.manual_' if engine.workload.manual else 'strategy.'}backward(loss, mean_over=n)"
             engine.context.warn_once(_LABELS_WARNING.format(line=line), key=_LABELS_WARNING)
         step.labels = known[-1] if known else None
-
-
-def _check_alike(step: _Step, reports: list[_Report], counting: dict[int, _Report]) -> None:
-    given = [rank for rank, each in counting.items() if each.gave_count]
-    if given and len(given) < len(counting):
-        others = [rank for rank in counting if rank not in given]
-        raise ConfigurationError(
-            f"mean_over was given on ranks {given} and not on ranks {others}, so their losses cannot be weighed "
-            "against each other. Give it with every loss, on every rank."
-        )
-    if counting and step.counts_given not in (None, bool(given)):
-        raise ConfigurationError(
-            "mean_over was given for some backward passes of this optimizer step and not for others, so their losses "
-            "cannot be weighed against each other. Give it with every loss, and add up the losses of one batch first."
-        )
-    if len({each.syncing for each in reports}) > 1:
-        early = [rank for rank, each in enumerate(reports) if each.syncing]
-        raise ConfigurationError(
-            f"Ranks {early} are at the last backward pass of a step while others still accumulate. With mean_over or "
-            "a skipped batch, every rank must call backward equally often, and give mean_over each time: 0 for a "
-            "batch that it lacks or skips."
-        )
-
-
-def _check_boundary(step: _Step, micro_batch: MicroBatch, *, was_zeroed: bool) -> None:
-    if was_zeroed and micro_batch.index:
-        raise ConfigurationError(
-            f"The gradients were zeroed between the {micro_batch.count} batches that global_batch_size puts into this "
-            "step. Drop the call of zero_grad: strategy.step() zeroes them after each update."
-        )
-    if step.has_gradients and not (was_zeroed or micro_batch.index or micro_batch is step.micro_batch):
-        raise ConfigurationError(
-            "global_batch_size decides when the optimizer steps, but a new step's rows have begun while the last "
-            "one's gradients are still there. Step after every batch, and drop your own accumulation. To give up a "
-            "step, call optimizer.zero_grad()."
-        )

@@ -187,7 +187,8 @@ class Stepper:
             # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
             if isinstance(optimizer, LBFGS) and loss is not None:
                 own = _weighted(torch.as_tensor(loss).detach(), self._loss_weight)
-                return engine.collective.reduce(own.masked_fill(torch.as_tensor(self._loss_weight == 0), 0))
+                is_left_out = torch.as_tensor(self._loss_weight == 0, device=own.device)
+                return engine.collective.reduce(own.masked_fill(is_left_out, 0))
             return loss
 
         with operation("optimizer step"):

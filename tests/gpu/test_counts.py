@@ -5,9 +5,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.gpu.jobs import cards, engines, on_every_rank
+from tests.gpu.jobs import cards, engines, in_precision, on_every_rank
 from tests.gpu.measuring import host_synchronisations
 from tests.strategies import tokens
+from tests.strategies.test_mean_over import accumulating_loop
 from tests.strategies.tokens import CLIP, POISON, QUIET, Task, assert_same, make_rows
 
 pytestmark = pytest.mark.gpu
@@ -53,6 +54,14 @@ def test_counts_on_the_gpu_are_exact_and_add_no_synchronisation(name):
     last = tokens.mean_over_tokens(before_last_step, torch.utils.data.default_collate(rows[28:]))[0]
     assert metrics["loss_step"] == pytest.approx(last.item(), abs=1e-5)
     assert 0 < metrics["loss_epoch"] < 10
+
+
+@pytest.mark.parametrize("name", engines("ddp", "deepspeed_stage_2"))
+def test_large_counts_fit_float16(name):
+    rows, flags = make_rows(16, empty=[0, 1]), {"accelerator": "cuda", "devices": cards()}
+    weights = tokens.launch(accumulating_loop, rows, 4 // cards(), 10**8, **flags, **in_precision(name, "16-mixed"))
+
+    assert_same(weights, tokens.one_process(rows, 8), tolerance=2e-3)
 
 
 def negative_count(strategy):

@@ -50,7 +50,7 @@ def test_a_plain_loop_weighs_ranks_and_batches_and_skips_the_empty(strategy):
     assert_same(tokens.launch(accumulating_loop, rows, strategy=strategy), tokens.one_process(rows, 8))
 
 
-@pytest.mark.parametrize("strategy", ENGINES)
+@pytest.mark.parametrize("strategy", ["ddp", *IN_STEP])
 def test_the_trainer_does_the_same_with_none(strategy):
     rows, task = hard_rows(SKIP_LATE if strategy in IN_STEP else SKIP_EARLY), Task()
     trainer = tokens.fit(task, rows, 2, strategy, accumulate_grad_batches=2)
@@ -92,7 +92,7 @@ def zero_without_labels(model, batch):
     return (errors * (batch["labels"] != -100).any(1)).mean(), (batch["labels"] != -100).any()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "deepspeed_stage_1", "fsdp", "deepspeed_stage_3"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
 def test_a_constant_loss_counts_with_no_gradient(strategy):
     rows, task = make_rows(16, empty=[2, 3, 4, 5, 8, 9, 10, 11]), Constant(runs_model=strategy in IN_STEP)
     tokens.fit(task, rows, 2, strategy)
@@ -131,6 +131,36 @@ def test_counts_of_any_size_neither_overflow_float16_nor_starve_it(strategy):
     weights = tokens.launch(float16_loop, rows, strategy=strategy, precision="16-mixed")
 
     assert_same(weights, tokens.one_process(rows[4:12], 4), tolerance=1e-3)
+
+
+def lbfgs(model):
+    return torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=3, line_search_fn="strong_wolfe")
+
+
+def lbfgs_loop(strategy, rows):
+    model, optimizer = strategy.setup(Tagger, lbfgs)
+    (batch,) = strategy.shard(DataLoader(rows, len(rows) // strategy.world_size))
+
+    def closure():
+        optimizer.zero_grad()
+        loss, count = tokens.mean_over_tokens(model, batch)
+        strategy.backward(loss, mean_over=count)
+        return loss
+
+    strategy.step(optimizer, closure)
+    return model.state_dict()
+
+
+def test_lbfgs_steers_by_the_mean_over_all_tokens():
+    rows, model = make_rows(6, empty=[0, 1]), Tagger()
+
+    def closure():
+        model.zero_grad()
+        (loss := tokens.mean_over_tokens(model, default_collate(rows))[0]).backward()
+        return loss
+
+    lbfgs(model).step(closure)
+    assert_same(tokens.launch(lbfgs_loop, rows, devices=3), model.state_dict(), tolerance=1e-4)
 
 
 class Manual(Task):

@@ -110,7 +110,7 @@ def fit(task, rows, batch_size, strategy="ddp", devices=2, ckpt_path=None, valid
     flags = {"max_epochs": 1, "gradient_clip_val": CLIP, "num_sanity_val_steps": 0, **QUIET, **flags}
     if devices > 1 or strategy != "auto":
         flags |= {"launcher": "spawn", "timeout": 40}
-    trainer = rankwise.Trainer(accelerator="cpu", devices=devices, strategy=engine(strategy), **flags)
+    trainer = rankwise.Trainer(devices=devices, strategy=engine(strategy), **{"accelerator": "cpu", **flags})
     loader = rows if isinstance(rows, DataLoader) else DataLoader(rows, batch_size)
     trainer.fit(task, loader, validation, ckpt_path=ckpt_path)
     return trainer

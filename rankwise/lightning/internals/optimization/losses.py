@@ -47,7 +47,8 @@ class ReturnedLoss:
                 loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
                 if not isinstance(loss, Tensor) or may_reach_parameters(loss, engine.backward_leaves):
                     return outputs
-                if not (self._is_skipped or loss.requires_grad) or (zero := self._recorder.zero_loss()) is None:
+                counts_nothing = not isinstance(self.mean_over, Tensor) and self.mean_over == 0
+                if not (counts_nothing or loss.requires_grad) or (zero := self._recorder.zero_loss()) is None:
                     return None  # or the engine would give it a graph, and take it for an ordinary loss
             self.is_rebuilt = True
             return {**outputs, "loss": loss + zero} if isinstance(outputs, Mapping) else loss + zero

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import sys
@@ -36,6 +37,8 @@ USER_SCRIPT = """
 
 def test_installed_by_pip_it_is_found_by_name_skips_spikes_and_conforms(tmp_path):
     source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "source")
+    # It stands for every plugin that was written against the first release, so it must run as it was released.
+    assert hashlib.sha256((source / "rankwise_skip_spikes.py").read_bytes()).hexdigest()[:16] == "0cdaa0fe112e30e0"
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source)
 
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])

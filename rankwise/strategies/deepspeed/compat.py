@@ -82,6 +82,12 @@ def clean_parameter(parameter: Tensor) -> None:
         del vars(parameter)[name]
 
 
+def replace_linear() -> None:
+    from deepspeed.runtime.zero import linear
+
+    torch.nn.functional.linear = linear.zero3_linear_wrap
+
+
 def restore_linear() -> None:
     """Stage 3 replaces ``linear`` for the whole process."""
     from deepspeed.runtime.zero import linear, partition_parameters

@@ -15,6 +15,7 @@ from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.deepspeed.building import is_sharded, is_whole
 from rankwise.strategies.deepspeed.compat import intercept
+from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.partitions import Partitions
 from rankwise.strategies.deepspeed.weights import Weights, held_part, unrounded
 from rankwise.strategies.gradients import highest_on_any_rank
@@ -64,11 +65,15 @@ class Edits:
         return bool(parameter.ds_persist or parameter.ds_tensor.device == parameter.device)
 
     @torch.no_grad()
-    def before_step(self) -> None:
-        """Collective. At stage 3, free the parameters first."""
+    def before_step(self, gathering: Gathering | None) -> None:
+        """Collective: carry the edits over to the master copies."""
         partitions = self._partitions
         assert partitions is not None
-        edited = self._edited_on_all_ranks()
+        written = self._weights.take_written()
+        edited = self._edited_anywhere(written)
+        if gathering is not None:
+            gathering.free_all()
+        self._versions = {each: each._version for each in self._versions}
         for parameter, view in self._views.items():
             if parameter.data_ptr() != view.data_ptr():  # as `scale.data = scale.clamp(0, 1)` leaves it
                 self._put_back(parameter, view)
@@ -81,7 +86,7 @@ class Edits:
                 with partitions.opened(block, write=True) as master:
                     for new, old in zip(values[: len(master)].split(_CHUNK), master.split(_CHUNK), strict=True):
                         old.copy_(unrounded(new.to(old.device), old))
-        self._refuse_rounded_averages()
+        self._refuse_rounded_averages(written)
 
     def after_step(self) -> None:
         """On a GPU, merging always is quicker than waiting for a checksum. In the host's memory it is not."""
@@ -102,29 +107,31 @@ class Edits:
             )
         parameter.data = view.copy_(parameter.data)
 
-    def _edited_on_all_ranks(self) -> list[Tensor]:
+    def _edited_anywhere(self, written: set[Tensor]) -> list[Tensor]:
         """Each rank keeps only its own part of an edit, so one that others lack would be partly undone."""
         flags = [each._version != version for each, version in self._versions.items()]
         found = highest_on_any_rank(self._collective, [*flags, *(not flag for flag in flags)])
         for parameter, on_some, not_on_all in zip(self._versions, found, found[len(flags) :], strict=False):
-            if on_some and not_on_all:
+            if on_some and not_on_all and self._differs_by_rank(parameter, written):
                 raise ConfigurationError(
                     f"{self._names[parameter]} was changed on some ranks only, and under ZeRO each rank updates its "
                     f"own part of it, which would undo the rest of the change. {USE_WHOLE_WEIGHTS}"
                 )
-        edited = list(compress(self._versions, flags))
-        self._versions |= {each: each._version for each in edited}
-        return edited
+        return list(compress(self._versions, found))
 
-    def _refuse_rounded_averages(self) -> None:
+    def _differs_by_rank(self, parameter: Tensor, written: set[Tensor]) -> bool:
+        """The rank that edited it may have broadcast it since."""
+        summary = checksums([parameter])[0] if is_whole(parameter) else parameter in written
+        return len(set(self._collective.gather_objects(summary))) > 1
+
+    def _refuse_rounded_averages(self, written: set[Tensor]) -> None:
         """A frozen weight has no master copy. Now and then, see whether one changes in two steps running."""
         phase, self._steps = self._steps % _STEPS_BETWEEN_CHECKS, self._steps + 1
         if phase > 2:
             return
         held = {each: part for each in self._weights.rounded_frozen if (part := held_part(each)) is not None}
-        written = self._weights.take_written()
         for parameter, checksum in zip(held, checksums(held.values()), strict=True):
-            earlier = [] if not phase or parameter in written else self._frozen_history[parameter]
+            earlier = [] if not phase or parameter in written else self._frozen_history.get(parameter, [])
             self._frozen_history[parameter] = [*earlier, checksum]
         if phase == 2 and held:
             moving = highest_on_any_rank(self._collective, (len(set(self._frozen_history[each])) > 2 for each in held))
@@ -132,5 +139,5 @@ class Edits:
                 raise ConfigurationError(
                     f"{self._names[parameter]} is not trained but changes at every step, as a moving average does. "
                     f"DeepSpeed holds it in {parameter.dtype}, which rounds small changes away. {USE_WHOLE_WEIGHTS} "
-                    "There it is float32."
+                    "There it is float32. Or keep float32 weights, with the config's torch_autocast block."
                 )

@@ -18,9 +18,9 @@ from rankwise.strategies.deepspeed.compat import intercept
 from rankwise.strategies.routes import Routes
 
 # Where a rank without gradients can be while others are elsewhere.
-_WANTS = "a gather for evaluation of "
-_END_OF_CALL = "the end of generate()"
-_END_OF_PASS = "the end of its evaluation"
+_WANTS = "gather for evaluation of "
+_END_OF_CALL = "end of generate()"
+_END_OF_PASS = "end of evaluation"
 
 
 class Gathering:
@@ -34,7 +34,9 @@ class Gathering:
         self._offload, self._routes, self._collective = offload, routes, collective
         self._coordinator = offload.get_param_coordinator()
         self._by_name: dict[str, Any] = dict(module.named_parameters())
-        self._layer_names = {layer: name or type(layer).__name__ for name, layer in module.named_modules()}
+        self._layer_names = {layer: name for name, layer in module.named_modules()}
+        self._model = f"model {module.ds_id}'s "
+        """Another model of the loop may have parameters of the same names."""
         self.can_help = all(each.ds_tensor.final_location != "nvme" for each in self._by_name.values())
         """Whether a rank has its parts at hand for the others."""
         self._helping = self._diverged = self._holding = False
@@ -117,7 +119,8 @@ class Gathering:
     @torch.no_grad()
     def _meet(self, place: str) -> list[str]:
         """Where each rank is, once all have what they want. Empty if they came by one route, which DeepSpeed serves."""
-        places = self._routes.meet(place, tolerated=(_WANTS, _END_OF_CALL, _END_OF_PASS))
+        found = self._routes.meet(self._model + place, tolerated=(self._model,))
+        places = [each.removeprefix(self._model) for each in found]
         self._diverged |= bool(places)
         own = set(_wanted(place))
         for name in dict.fromkeys(name for each in places for name in _wanted(each)):
@@ -141,11 +144,12 @@ class Gathering:
     # Layers.
 
     def _before_forward(self, fetch: Callable[[nn.Module], None], layer: nn.Module) -> None:
-        self._routes.note(f"the layer {self._layer_names.get(layer)}")
+        if name := self._layer_names.get(layer):
+            self._routes.note(f"the layer {name}")
         fetch(layer)
 
     def _before_backward(self, fetch: Callable[[nn.Module], None], layer: Any) -> None:
-        self._routes.note(f"the backward pass of {self._layer_names.get(layer)}")
+        self._routes.note(f"the backward pass of {self._layer_names.get(layer) or 'the model'}")
         self._in_backward.add(layer)
         # With create_graph, the new graph uses weights where DeepSpeed has no hook to gather them.
         self._holding |= torch.is_grad_enabled()

@@ -74,7 +74,8 @@ class ZeroRun:
         self._weights = Weights(module, collective, gathers_lossily=is_quantised)
         sharder = make_sharder(deepspeed, self.config) if self._stage == 3 else None
         self._weights.load_from_module(narrowed, sharder)
-        if sharder is not None and sharder.mem_efficient_linear:
+        self._frees_weights_in_linear = sharder is not None and sharder.mem_efficient_linear
+        if sharder is not None and self._frees_weights_in_linear:
             sharder._enable_mem_efficient_linear()
         self.proxy = (
             None
@@ -147,6 +148,8 @@ class ZeroRun:
             finally:
                 self._in_step = False
 
+        if self._frees_weights_in_linear and not torch.compiler.is_compiling():
+            compat.replace_linear()  # releasing another model has put torch's back
         with self._precision.computing(self._collective.device):
             if self._in_step:
                 return function(*args, **kwargs)
@@ -177,9 +180,7 @@ class ZeroRun:
         assert self.gradients is not None and self.proxy is not None
         if self.gradients.pending:
             self.gradients.expose(False)
-            if self._gathering is not None:
-                self._gathering.free_all()
-            self._edits.before_step()
+            self._edits.before_step(self._gathering)
             self.proxy.step_options = options
             self.engine.step()
             self._edits.after_step()

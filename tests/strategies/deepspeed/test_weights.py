@@ -54,6 +54,10 @@ def editing(strategy):
         model.head.bias.data = model.head.bias.data.clamp(min=0)
         if step == 0:
             model.frozen.bias.data.fill_(0.5)
+            if strategy.rank == 0:
+                nn.init.constant_(model.extra.bias, 0.25)
+            if strategy.world_size > 1:
+                torch.distributed.broadcast(model.extra.bias.data, 0)
     return dict(model.state_dict())
 
 

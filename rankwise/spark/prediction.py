@@ -67,12 +67,8 @@ def _to_arrow(output: Output, kind: pa.DataType) -> pa.Array:
     if isinstance(output, Mapping):
         return pa.StructArray.from_arrays([_to_arrow(output[each.name], each.type) for each in kind], fields=list(kind))
     values = pa.array(output.cpu().double().reshape(-1).numpy())
-    if pa.types.is_nested(kind):
-        shape = (
-            output.shape if output.dim() > 1 else (1, output.numel())
-        )  # a squeeze() has taken a lone row's dimension
-        for size in reversed(shape[1:]):
-            values = pa.FixedSizeListArray.from_arrays(values, size)
+    for size in reversed(output.shape[1:]) if pa.types.is_nested(kind) else ():
+        values = pa.FixedSizeListArray.from_arrays(values, size)
     return values.cast(kind)
 
 

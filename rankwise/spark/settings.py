@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from fsspec.implementations.local import LocalFileSystem
+
 from rankwise.errors import ConfigurationError
+from rankwise.spark.table import locate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,4 +82,6 @@ def _store(value: object) -> str:
             f"store={value!r} is not a folder. Pass a path or an fsspec URL that the driver and all executors can "
             "write, as in '/mnt/shared/runs' or 's3://bucket/runs'."
         )
-    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
+    system, path = locate(folder)
+    # No file:// URL: ModelCheckpoint would take it for a relative path.
+    return os.path.abspath(os.path.expanduser(path)) if isinstance(system, LocalFileSystem) else folder

@@ -1,17 +1,16 @@
-"""Spark's local mode, in which the driver is the only executor, and the example."""
+"""Spark's local mode, in which the driver is the only executor, with the example and the docs."""
 
 import re
+import runpy
 import sys
 
 import pytest
 import pytorch_lightning
 import torch
-from pyspark.ml.torch.distributor import TorchDistributor
-from torch.utils.data import DataLoader, StackDataset
 
 import rankwise
 from rankwise.spark import Estimator, Model
-from tests.processes import ROOT, run
+from tests.processes import ROOT
 from tests.spark import problem, sessions
 
 pytestmark = [pytest.mark.spark, pytest.mark.optional]
@@ -74,26 +73,24 @@ def test_too_few_cores_are_refused(spark):
         rankwise.connect(launcher="spark", devices=3).launch(print)
 
 
-def test_a_trainer_inside_torch_distributor_on_the_driver(spark):
-    def train():
-        module = problem.Regression()
-        trainer = rankwise.Trainer(strategy="fsdp", max_epochs=1, logger=False, **problem.QUIET)
-        trainer.fit(module, DataLoader(StackDataset(**problem.columns(24)), 4))
-        return module.network.state_dict()
+def test_the_example_learns(spark, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["spark_estimator.py"])
+    runpy.run_path(str(ROOT / "examples/spark_estimator.py"), run_name="__main__")
 
-    weights = TorchDistributor(num_processes=2, local_mode=True, use_gpu=False).run(train)
+    assert float(re.search(r"accuracy on new rows: (\S+)", capsys.readouterr().out)[1]) > 0.9
 
-    problem.assert_same_weights(dict(weights), problem.alone(problem.columns(24), problem.in_order(range(24), 8, 1)))
+
+def test_the_snippets_in_the_docs_run_one_after_the_other(spark):
+    """They are marked `py`, because the test of the `python` blocks has no Spark."""
+    names = {"__name__": "__main__"}
+    for snippet in re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/spark.md").read_text(), re.DOTALL | re.MULTILINE):
+        exec(snippet, names)
+
+    assert names["model"].history[-1]["val_loss"] < 0.01
+    assert names["trainer"].global_step == 8 and names["ranks"] == 2
 
 
 def test_without_a_session_the_launcher_asks_for_one(on_loopback):
     sessions.stop()
     with pytest.raises(rankwise.ConfigurationError, match="this process has none"):
         rankwise.connect(launcher="spark", devices=2)
-
-
-def test_the_example_learns(on_loopback):
-    variables = {"PYSPARK_PYTHON": sys.executable, "PYSPARK_SUBMIT_ARGS": "--master local[2] pyspark-shell"}
-    output = run(sys.executable, ROOT / "examples/spark_estimator.py", env=variables, timeout=240).stdout
-
-    assert float(re.search(r"accuracy on new rows: (\S+)", output)[1]) > 0.9

@@ -1,4 +1,4 @@
-"""Write the support table into a docs page, by asking the connector about every combination."""
+"""Write two tables into a docs page: what the connector accepts, and what the conformance kit finds."""
 
 import re
 import sys
@@ -9,10 +9,20 @@ from unittest.mock import patch
 from rankwise import ConfigurationError, builtin
 from rankwise.connector import Flags, Machine, resolve
 from rankwise.registry import STRATEGIES
+from rankwise.testing import check_strategy
 
 EVERYTHING = Machine(devices=dict.fromkeys(builtin.ACCELERATORS, 1), version_of=lambda name: "9999")
 PRECISIONS = [name for name in builtin.PRECISIONS if "-" in name]
 BLOCK = re.compile(r"(?<=<!-- make docs -->\n).*?(?=<!-- end -->)", re.DOTALL)
+KINDS_BLOCK = re.compile(r"(?<=<!-- make docs: kinds -->\n).*?(?=<!-- end -->)", re.DOTALL)
+ENGINES = {
+    "ddp": "`ddp`",
+    "ddp_find_unused_parameters_true": "`ddp`, finding unused",
+    "ddp_sharded": "`ddp_sharded`",
+    "fsdp": "`fsdp`",
+    **{f"deepspeed_stage_{stage}": f"ZeRO {stage}" for stage in (1, 2, 3)},
+}
+WORDS = {"passed": "works", "refused": "refused", "warned": "warns"}
 
 
 def supports(strategy: str, accelerator: str, precision: str) -> bool:
@@ -44,6 +54,15 @@ def table() -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def kinds_table() -> str:
+    """Runs every kind under every engine, and raises if any gives a wrong result in silence."""
+    columns = [check_strategy(name, accelerator="cpu", only="kinds", timeout=120).kinds for name in ENGINES]
+    rows = [["kind", *ENGINES.values()], ["---"] * (1 + len(ENGINES))]
+    rows += [[found[0].check, *(WORDS[each.status] for each in found)] for found in zip(*columns, strict=True)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
 if __name__ == "__main__":
     page = Path(sys.argv[1])
-    page.write_text(BLOCK.sub(lambda match: table(), page.read_text()))
+    text = BLOCK.sub(lambda match: table(), page.read_text())
+    page.write_text(KINDS_BLOCK.sub(lambda match: kinds_table(), text))

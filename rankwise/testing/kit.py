@@ -19,7 +19,8 @@ from rankwise.errors import ConfigurationError, suggest
 from rankwise.lightning.conformance import without_notices
 from rankwise.rank_zero import current_rank
 from rankwise.strategies import Strategy
-from rankwise.testing import plain_checks, trainer_checks
+from rankwise.testing import kind_checks, plain_checks, trainer_checks
+from rankwise.testing.kinds import KINDS
 from rankwise.testing.subject import Subject
 
 _VARIATIONS: dict[str, dict[str, Any]] = {
@@ -42,7 +43,7 @@ class Result:
     loop: str
     """ "plain" or "trainer"."""
     status: str
-    """ "passed", "failed", or "refused": a ``ConfigurationError`` where a strategy may decline."""
+    """ "passed", "failed", "refused" (a ``ConfigurationError`` where a strategy may decline) or "warned"."""
     detail: str
 
 
@@ -50,15 +51,17 @@ class Result:
 class Report:
     title: str
     results: tuple[Result, ...]
+    kinds: tuple[Result, ...] = ()
+    """The kinds of real models, each of which a strategy may refuse."""
 
     @property
     def failures(self) -> tuple[Result, ...]:
-        return tuple(result for result in self.results if result.status == "failed")
+        return tuple(result for result in self.results + self.kinds if result.status == "failed")
 
     def __str__(self) -> str:
         rows = [
             f"  {result.check:<22} {result.loop:<8} {result.status:<8} {result.detail.strip().splitlines()[-1][:100]}"
-            for result in self.results
+            for result in self.results + self.kinds
         ]
         return "\n".join([self.title, *rows])
 
@@ -68,7 +71,8 @@ class ConformanceError(AssertionError):
 
     def __init__(self, report: Report) -> None:
         details = "\n\n".join(f"{each.check} ({each.loop}): {each.detail}" for each in report.failures)
-        super().__init__(f"{report.title} failed {len(report.failures)} of {len(report.results)} checks.\n\n{details}")
+        count = len(report.results + report.kinds)
+        super().__init__(f"{report.title} failed {len(report.failures)} of {count} checks.\n\n{details}")
         self.report = report
 
 
@@ -90,21 +94,26 @@ def check_strategy(
         strategy: A registered name or an instance.
         devices: As for ``rankwise.connect``.
         tolerance: The largest absolute difference that passes. The default suits float32.
-        only: Names of checks or of loops ("plain", "trainer") to keep.
+        only: Names of checks or of loops ("plain", "trainer") to keep. "kinds" names every kind of model.
         directory: Where checkpoints go. Several nodes need one that they share.
         **flags: Further arguments of ``rankwise.connect``.
     """
-    selected = _selected(only)
+    selected, kinds = _selected(only)
     subject = Subject(strategy, {"devices": devices, **flags}, Path())
     with without_notices(), warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         subject = _without_rerunning_the_script(subject)
         plan = subject.connect().plan
+        if kinds is None:  # one rank has little to get wrong, and a compiling device would build a program for each
+            is_worth_it = plan.world_size > 1 and subject.connect().device.type != "xla"
+            kinds = [name for name, kind in KINDS.items() if kind.by_default and is_worth_it]
         with _shared_folder(subject, directory) as folder:
-            subject = replace(subject, folder=folder)
-            results = tuple(_result(*key, partial(_CHECKS[key], subject), tolerance) for key in selected)
+            # These checks measure how far the ranks are from one process, which says more than that they differ.
+            unchecked = replace(subject, folder=folder, flags=_without_replica_check(subject))
+            results = tuple(_result(*key, partial(_CHECKS[key], unchecked), tolerance) for key in selected)
+        verdicts = kind_checks.verdicts(subject, kinds, tolerance)
     title = f"{plan.strategy} on {plan.world_size} x {plan.accelerator}, {plan.precision}, {plan.launcher} launcher"
-    report = Report(title, results)
+    report = Report(title, results, tuple(Result(name, "plain", *verdict) for name, verdict in verdicts.items()))
     if current_rank() == 0:
         print(report, flush=True)
     if report.failures:
@@ -112,16 +121,24 @@ def check_strategy(
     return report
 
 
-def _selected(only: Collection[str] | None) -> list[tuple[str, str]]:
+def _selected(only: Collection[str] | None) -> tuple[list[tuple[str, str]], list[str] | None]:
+    """The checks, and the kinds of models: None for the usual ones."""
     wanted = {only} if isinstance(only, str) else set(only or ())
     names, loops = ({key[column] for key in _CHECKS} for column in (0, 1))
+    names |= {"kinds", *KINDS}
     for unknown in wanted - names - loops:
         raise ConfigurationError(f"only={only!r} names no check or loop {unknown!r}. {suggest(unknown, names | loops)}")
-    selected = [(name, loop) for name, loop in _CHECKS if name in (wanted & names or names)]
-    selected = [(name, loop) for name, loop in selected if loop in (wanted & loops or loops)]
-    if not selected:
+    names, loops = wanted & names, wanted & loops or loops
+    selected = [(name, loop) for name, loop in _CHECKS if (name in names or not names) and loop in loops]
+    kinds = [name for name in KINDS if names & {name, "kinds"} and "plain" in loops]
+    if not (selected or kinds):
         raise ConfigurationError(f"only={only!r} leaves nothing to check. Drop the loop's name from it.")
-    return selected
+    return selected, kinds if names or "plain" not in loops else None
+
+
+def _without_replica_check(subject: Subject) -> dict[str, Any]:
+    is_given = "check_replicas" in subject.connect().given_options
+    return subject.flags if is_given else {"check_replicas": False, **subject.flags}
 
 
 def _without_rerunning_the_script(subject: Subject) -> Subject:

@@ -48,6 +48,9 @@ def test_the_default_methods_pass_and_a_table_is_printed(capsys):
     report = check_strategy(Defaults(), devices=3, accelerator="cpu")
 
     assert {result.status for result in report.results} == {"passed"}
+    assert {result.check: result.status for result in report.kinds if result.status != "passed"} == {
+        "statistics in buffers": "warned"
+    }
     assert "checkpoint round trip  trainer  passed" in capsys.readouterr().out
 
 

@@ -16,7 +16,9 @@ BORROWED = Borrowed(
         f"{_HOME}._fsdp_state:FSDPState": """_lazy_init _state_ctx all_states _pre_forward _post_forward _pre_backward
             _root_post_backward_final_callback _training_state _modules _fsdp_param_groups|_fsdp_param_group""",
         f"{_HOME}._fsdp_param_group:FSDPParamGroup": """fsdp_params is_unsharded unshard wait_for_unshard reshard
-            pre_forward post_forward post_backward _to_sharded _to_unsharded _training_state""",
+            pre_forward post_forward post_backward _to_sharded _to_unsharded _training_state comm_ctx
+            device_handle""",
+        f"{_HOME}._fsdp_param_group:FSDPCommContext": "all_gather_copy_in_stream all_gather_stream",
         f"{_HOME}._fsdp_param:FSDPParam": "sharded_param unsharded_param",
         "torch.distributed._composable_state": "_module_state_mapping",
         "torch.distributed.fsdp.wrap:ModuleWrapPolicy": "_run_policy",
@@ -25,7 +27,7 @@ BORROWED = Borrowed(
         "torch.nn:Parameter": "_is_param",
         "torch.nn:Module": "_parameters",
         "torch.autograd": "_engine_run_backward",
-        "torch.autograd.graph:Node": "_sequence_nr",
+        "torch._C:_FunctionBase": "_sequence_nr",
         "torch._C": "_current_graph_task_id _swap_tensor_impl _is_fwd_grad_enabled",
         "torch._C._autograd": "_get_sequence_nr",
     },

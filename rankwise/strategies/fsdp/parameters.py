@@ -57,19 +57,38 @@ def redirect_originals(places: Mapping[Tensor, tuple[nn.Module, str]]) -> None:
     ).apply(places)
 
 
-class GatheredEdits:
-    """Carries in-place edits of the gathered copies over to the shards, before FSDP frees the copies."""
+class EditsInPasses:
+    """Makes in-place edits during a pass count. Those of a gathered copy go to the shard before the copy is freed."""
 
     def __init__(self, groups: Sequence[Any], names: Mapping[Tensor, str], collective: Collective) -> None:
         self._collective = collective
         self._versions: dict[Any, list[int]] = {}
+        self._shard_versions: dict[Tensor, int] = {}
         self.guarded: dict[Tensor, Guarded] = {}
         for group in groups:
             for each in group.fsdp_params:
                 self.guarded[each.sharded_param] = Guarded(names[each.sharded_param])
-                self.guarded[each.unsharded_param] = Guarded(names[each.sharded_param], aliases=[])
+                self.guarded[each.unsharded_param] = Guarded(names[each.sharded_param])
+                self._shard_versions[each.sharded_param] = each.sharded_param._version
+            group.pre_forward = partial(self._before_unit, group, group.pre_forward)
             group._to_unsharded = partial(self._after_gathering, group, group._to_unsharded)
             group._to_sharded = partial(self._before_freeing, group, group._to_sharded)
+
+    def begin_pass(self) -> None:
+        for shard in self._shard_versions:
+            self._shard_versions[shard] = shard._version
+            self.guarded[shard].aliases.clear()
+
+    def _was_edited(self, tensor: Tensor, version: int) -> bool:
+        return tensor._version != version or any(alias._version for alias in self.guarded[tensor].aliases)
+
+    def _before_unit(self, group: Any, stock: Callable[..., Any], *args: Any) -> Any:
+        """FSDP gathers on streams of its own, which wait for the device's other work only when a pass begins."""
+        shards = (each.sharded_param for each in group.fsdp_params)
+        if any(self._was_edited(shard, self._shard_versions[shard]) for shard in shards):
+            for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
+                stream.wait_stream(group.device_handle.current_stream())
+        return stock(*args)
 
     def keep(self) -> None:
         for group in list(self._versions):
@@ -92,12 +111,12 @@ class GatheredEdits:
         edited = {}
         for each, version in zip(group.fsdp_params, self._versions.pop(group), strict=True):
             entry = self.guarded[gathered := each.unsharded_param]
-            if gathered._version != version or any(alias._version for alias in entry.aliases or ()):
+            if self._was_edited(gathered, version):
                 if gathered.dtype != each.sharded_param.dtype:
                     raise _lost_edit(entry.name, f"FSDP(param_dtype={gathered.dtype}) shows only a rounded copy there")
                 fill(each.sharded_param, gathered.detach())
                 edited[entry.name] = gathered
-            entry.aliases = []
+            entry.aliases.clear()
         if edited:
             with operation("an edit of sharded weights", sealed=True):
                 ranks = self._collective.gather_objects(dict(zip(edited, checksums(edited.values()), strict=True)))

@@ -27,7 +27,7 @@ from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.fsdp import compat, meta, policies
 from rankwise.strategies.fsdp.backward_passes import BackwardPasses
 from rankwise.strategies.fsdp.model import ShardedModel
-from rankwise.strategies.fsdp.parameters import GatheredEdits
+from rankwise.strategies.fsdp.parameters import EditsInPasses
 from rankwise.strategies.fsdp.routes import Routes
 from rankwise.strategies.fsdp.side_outputs import SideOutputs
 from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState
@@ -181,8 +181,9 @@ class FSDP(Strategy):
         self._unused = UnusedParameters(passes.groups if self.find_unused_parameters and several_ranks else [])
         self._backward_passes = BackwardPasses(passes)
         self._side_outputs = SideOutputs(passes.units if self.workload.training else {})
-        edits = GatheredEdits(passes.groups, model.names, self.collective)
+        edits = EditsInPasses(passes.groups, model.names, self.collective)
         self._guards.enter_context(guarded(edits.guarded, self.collective))
+        passes.on_open.append(edits.begin_pass)
         passes.on_close.append(edits.keep)
         if several_ranks and passes.units:
             names = {layer: name for name, layer in module.named_modules()}

@@ -33,8 +33,8 @@ _data: Any = Tensor.data
 @dataclass
 class Guarded:
     name: str
-    aliases: list[Tensor] | None = None
-    """Where to note what ``.data`` gave out: editing those leaves no trace on the parameter itself."""
+    aliases: list[Tensor] = field(default_factory=list)
+    """What ``.data`` gave out: editing those leaves no trace on the parameter itself."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ def optimizer_errors_explained(optimizer: Optimizer) -> Iterator[None]:
 
 def _install(patches: ExitStack) -> None:
     for owner, name, value in (
-        (DTensor, "data", property(_data.__get__, _assign_data)),
+        (DTensor, "data", property(_read_data, _assign_data)),
         (nn.Parameter, "data", property(_read_data, _assign_data)),
         (DTensor, "__reduce_ex__", _pickle_unless_sharded),
         *((DTensor, name, _of_all_ranks(getattr(Tensor, name))) for name in _TO_NUMBERS),
@@ -108,7 +108,7 @@ def _install(patches: ExitStack) -> None:
 
 def _read_data(parameter: Tensor) -> Tensor:
     alias: Tensor = _data.__get__(parameter)
-    if (entry := _installed.tensors.get(id(parameter))) and entry.aliases is not None:
+    if (entry := _installed.tensors.get(id(parameter))) and not alias.is_inference():  # those count no edits
         entry.aliases.append(alias)
     return alias
 

@@ -57,7 +57,7 @@ class Attempt(ExitStack):
             ray.wait(ending, num_returns=len(ending), timeout=self._plan.options.report_after)
         if self._terminated and not any(report.cause and report.cause.kind == "raised" for report in reports):
             raise Preempted(128 + signal.SIGTERM)
-        if may_restart and not failed and isinstance(reports[0].exit, Preempted):
+        if may_restart and not failed and any(isinstance(report.exit, Preempted) for report in reports):
             return [
                 RankReport(rank=0, cause=Cause(kind="died", rank=None, summary="Ray is draining one of its nodes."))
             ]

@@ -42,7 +42,8 @@ def reserved(plan: Plan, per_rank: Resources, *, is_restart: bool) -> Iterator[P
 
 def _within_current_group(plan: Plan, per_rank: Resources) -> Placement | None:
     """A Tune trial may have reserved room for its ranks. Its first bundle is the trial's own."""
-    if (group := get_current_placement_group()) is None:
+    group = get_current_placement_group()
+    if group is None or placement_group_table(group)["state"] != "CREATED":  # it may have lost a node
         return None
     room = [
         index for index, held in enumerate(group.bundle_specs) for _ in range(how_many_fit(per_rank, held)) if index

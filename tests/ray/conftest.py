@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 from unittest import mock
@@ -60,7 +61,9 @@ class TwoNodes:
         from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
         client = ray._raylet.GcsClient(address=self._cluster.address)
-        accepted, _ = client.drain_node(self.second.node_id, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "test", 0)
+        deadline = int(1000 * time.time())  # Ray takes only a death after it for a preemption
+        reason = DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+        accepted, _ = client.drain_node(self.second.node_id, reason, "test", deadline)
         assert accepted
 
     def repair(self):

@@ -105,7 +105,6 @@ def every_engine(strategy, names):
     return distances, strategy.gather_objects(astuple(strategy.topology))
 
 
-@pytest.mark.optional
 def test_the_engines_match_one_process_on_two_nodes_of_two_ranks(cluster):
     names = ["ddp", "fsdp", "hsdp", "deepspeed_stage_3"]
 
@@ -115,7 +114,6 @@ def test_the_engines_match_one_process_on_two_nodes_of_two_ranks(cluster):
     assert places == [(rank, 4, rank % 2, 2, rank // 2, 2) for rank in range(4)]
 
 
-@pytest.mark.optional
 def test_horovod_matches_one_process(cluster):
     pytest.importorskip("horovod", reason="pass --horovod to scripts/test-ray")
 

@@ -28,7 +28,7 @@ def torch_trainer(function, folder, workers=2, *, failures=0, storage=None, gpu=
         function,
         train_loop_config={"folder": folder},
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpu, **options.pop("scaling", {})),
-        run_config=RunConfig(failure_config=FailureConfig(max_failures=failures), **storage),
+        run_config=RunConfig(failure_config=FailureConfig(max_failures=failures, preemption_grace_s=120), **storage),
         **options,
     )
 

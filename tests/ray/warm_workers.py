@@ -15,7 +15,7 @@ import threading
 from importlib import import_module
 
 ADDRESS = "WARM_WORKERS_SOCKET"
-_PRELOADED = ("torch._dynamo", "rankwise.lightning.trainer", "pytest", "ray.train.torch", "ray.data", "ray.tune")
+_PRELOADED = ("torch._dynamo", "rankwise.lightning.trainer", "tests.warm_deepspeed", "pytest", "ray.train.torch", "ray.data", "ray.tune")
 
 
 def serve():

@@ -42,3 +42,7 @@ class _RunFileSystem(ArrowFSWrapper):  # type: ignore[misc]
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
         return posixpath.normpath(path.removeprefix(f"{_PROTOCOL}://"))
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **options: Any) -> bytes:
+        """For a range that starts at 0, fsspec would seek in a stream that cannot."""
+        return bytes(super().cat_file(path, start, end, seekable=True, **options))

@@ -15,7 +15,15 @@ import threading
 from importlib import import_module
 
 ADDRESS = "WARM_WORKERS_SOCKET"
-_PRELOADED = ("torch._dynamo", "rankwise.lightning.trainer", "tests.warm_deepspeed", "pytest", "ray.train.torch", "ray.data", "ray.tune")
+_PRELOADED = (
+    "torch._dynamo",
+    "rankwise.lightning.trainer",
+    "tests.warm_deepspeed",
+    "pytest",
+    "ray.train.torch",
+    "ray.data",
+    "ray.tune",
+)
 
 
 def serve():
@@ -40,6 +48,8 @@ def become_worker(connection):
     sys.argv, variables, folder = json.loads(connection.makefile().readline())
     os.environ.update(variables)
     os.chdir(folder)
+    ray = sys.modules["ray"]._private  # which noted the visible GPUs when it was imported
+    ray.worker.global_worker.original_visible_accelerator_ids = ray.utils.get_visible_accelerator_ids()
     sys.modules["torch"].set_num_threads(1)
     threading.Thread(target=lambda: (os.read(connection.fileno(), 1), os._exit(1)), daemon=True).start()
     runpy.run_path(sys.argv[0], run_name="__main__")

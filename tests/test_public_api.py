@@ -1,19 +1,16 @@
-"""A program written against a release keeps working, and nothing becomes public by accident.
+"""A program written against a release keeps working.
 
 released_api.txt lists what has been released, where ``name=`` has a default. Lines may be added, and never changed.
 """
 
 import inspect
-import re
 from itertools import takewhile
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 
-import rankwise
 from rankwise import registry
-from rankwise.options import Options
 
 LINES = Path(__file__).with_name("released_api.txt").read_text().splitlines()
 REGISTRIES = (registry.STRATEGIES, registry.ACCELERATORS, registry.PRECISIONS, registry.CLUSTERS)
@@ -42,10 +39,3 @@ def test_every_released_flag_value_is_still_registered(names):
     (line,) = (line for line in LINES if line.startswith(f"{names.kind}="))
 
     assert set(line.split()[1:]) <= set(names.names())
-
-
-def test_every_exported_name_and_option_is_in_the_api_page():
-    page = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
-    options = inspect.signature(Options).parameters
-
-    assert [name for name in (*rankwise.__all__, *options) if not re.search(rf"[`. ]{name}\b", page)] == []

@@ -150,7 +150,8 @@ def _xla(given: Any, choices: Choices, source: str) -> Any:
 
 def _deepspeed(given: Any, choices: Choices, source: str) -> Any:
     """Lightning has folded most arguments into a config already."""
-    config, defaults = copy.deepcopy(given.config), inspect.signature(type(given)).parameters
+    stock = type(given).__mro__[1] if ray_class_of(given) else type(given)  # Ray's passes on *args and **kwargs
+    config, defaults = copy.deepcopy(given.config), inspect.signature(stock).parameters
     options = {name: getattr(given, name) for name in _DEEPSPEED_KEPT if name in defaults}
     options = {name: value for name, value in options.items() if value != defaults[name].default}
     if isinstance(zero := config.setdefault("zero_optimization", {}), dict):

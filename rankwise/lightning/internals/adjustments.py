@@ -1,7 +1,6 @@
 """What we take over from Lightning on one trainer, for one call, inside the rank. Each part gets what it needs here."""
 
-from rankwise.lightning.internals import replicas
-from rankwise.lightning.internals.callbacks import adapting, monitors, tuner
+from rankwise.lightning.internals.callbacks import adapting, monitors, replicas, tuner
 from rankwise.lightning.internals.checkpoints import ray_train, saving
 from rankwise.lightning.internals.checkpoints.resume import Resume
 from rankwise.lightning.internals.data.loaders import Loaders

@@ -50,7 +50,7 @@ def verify(capfd):
         (EXAMPLES / "contrastive.py", ""),
         (EXAMPLES / "gan.py", ""),
         (EXAMPLES / "plain_loop.py", "-- --strategy ddp_sharded"),
-        (EXAMPLES / "language_model.py", "-- --width 8 --layers 1 --batch-size 4"),
+        (EXAMPLES / "language_model.py", "-- --width 8 --layers 1 --batch-size 4 --strategy ddp"),
     ],
     ids=lambda value: getattr(value, "stem", value),
 )

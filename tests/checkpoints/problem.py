@@ -5,9 +5,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.flags import SILENT
+
 ROWS = 48
 GLOBAL_BATCH = 6
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+QUIET = SILENT | {"accelerator": "cpu"}
 
 
 def dataset():

@@ -11,7 +11,8 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import rankwise
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, on_two_ranks, trained_by_stock
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, on_two_ranks, trained_by_stock
 
 
 class DeepSpeedOnCPU(strategies.DeepSpeedStrategy):

@@ -15,8 +15,7 @@ from torchmetrics.classification import BinaryAUROC
 import rankwise
 from rankwise.errors import RankFailedError
 from tests.data.rows import Buckets, Rows, Stream, flags, flat, ids, seed, steps
-
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+from tests.flags import QUIET
 
 
 def trainer_on(devices, strategy="ddp", **options):

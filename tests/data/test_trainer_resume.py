@@ -13,8 +13,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rankwise
 from tests.data.rows import Buckets, Rows, StatefulStream, Stream, flags, flat, seed, steps
+from tests.flags import QUIET
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 PERSISTENT = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
 
 

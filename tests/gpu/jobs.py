@@ -6,7 +6,6 @@ import torch
 import rankwise
 from rankwise.strategies import DeepSpeed
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # A scale that the first step does not overflow, since a reference in float32 skips no step.
 GENTLE_FP16 = rankwise.Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 256.0})
 

@@ -5,11 +5,12 @@ import torch
 from torch.utils.data import DataLoader
 
 import rankwise
+from tests.flags import QUIET
 from tests.gpu.jobs import cards, engines, in_precision, on_every_rank
 from tests.gpu.measuring import host_synchronisations
 from tests.strategies import tokens
 from tests.strategies.test_mean_over import accumulating_loop
-from tests.strategies.tokens import CLIP, POISON, QUIET, Task, assert_same, make_rows
+from tests.strategies.tokens import CLIP, POISON, Task, assert_same, make_rows
 
 pytestmark = pytest.mark.gpu
 

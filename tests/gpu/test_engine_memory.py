@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from rankwise.strategies import FSDP, DeepSpeed
+from tests.flags import QUIET
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stand_in]  # on a real GPU, cuBLAS's workspaces outweigh this model
 
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 WIDTH, DEPTH = 64, 24
 SIZE = DEPTH * WIDTH * (WIDTH + 1)
 BUCKETS = {"reduce_bucket_size": 5000, "allgather_bucket_size": 5000}

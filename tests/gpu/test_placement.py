@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.lightning.projects import QUIET
+from tests.flags import QUIET
 from tests.lightning.test_remote_ranks import check_remote_fit
 
 pytestmark = pytest.mark.gpu

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 import rankwise
 from rankwise.collectives.by_name import Contribution, NamedReducer
 from rankwise.strategies import DeepSpeed, fusion
-from tests.gpu.jobs import QUIET, cards, engines, on_every_rank
+from tests.flags import QUIET
+from tests.gpu.jobs import cards, engines, on_every_rank
 from tests.gpu.measuring import host_synchronisations
 
 pytestmark = pytest.mark.gpu

@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
+from tests.flags import SILENT
 
 ROWS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
-QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+QUIET = SILENT | {"accelerator": "cpu"}
 
 
 class Regression(pl.LightningModule):

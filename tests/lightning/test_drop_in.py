@@ -17,8 +17,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from torch.utils.data import DataLoader, DistributedSampler
 
 import rankwise
+from tests.flags import QUIET
 from tests.health.jobs import in_processes, like_torchrun
-from tests.lightning.projects import QUIET, Model, loader
+from tests.lightning.projects import Model, loader
 
 ON_CPU = {"accelerator": "cpu", **QUIET}
 TWO_RANKS = {"devices": 2, "launcher": "spawn", "timeout": 60, **ON_CPU}

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rankwise
 from rankwise import ConfigurationError
 from rankwise.strategies import Needs
+from tests.flags import QUIET
 from tests.lightning.projects import (
-    QUIET,
     Model,
     assert_same_weights,
     loader,

@@ -13,7 +13,8 @@ from rankwise import ConfigurationError
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.legacy import Modernised
 from rankwise.rank_zero import RankwiseDeprecationWarning
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, stock_trainer, trained_by_stock
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, stock_trainer, trained_by_stock
 from tests.loopback import on_loopback
 from tests.processes import run, write_script
 

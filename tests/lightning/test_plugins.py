@@ -16,7 +16,8 @@ import rankwise
 from rankwise import ConfigurationError
 from rankwise.clusters import Topology
 from rankwise.clusters.local import Local
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, trained_by_stock, two_ranks
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, trained_by_stock, two_ranks
 
 
 def build(**flags):

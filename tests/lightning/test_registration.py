@@ -19,7 +19,8 @@ from rankwise.lightning import register, unregister
 from rankwise.lightning.bridge import Bridge
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.registration import registered, was_used
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, on_two_ranks, trained_by_stock
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, on_two_ranks, trained_by_stock
 from tests.processes import run_script
 
 

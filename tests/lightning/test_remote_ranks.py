@@ -13,7 +13,8 @@ from rankwise.clusters import Layout, Topology
 from rankwise.collectives.rendezvous import Rendezvous
 from rankwise.containers import tensors_in
 from rankwise.registry import LAUNCHERS
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, stock_trainer
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, stock_trainer
 
 
 class Elsewhere(rankwise.Launcher):

@@ -24,7 +24,8 @@ import rankwise
 from rankwise import ConfigurationError
 from rankwise.lightning import register, unregister
 from rankwise.registry import STRATEGIES
-from tests.lightning.projects import QUIET, Model, assert_same_weights, loader, trained_by_stock, two_ranks
+from tests.flags import QUIET
+from tests.lightning.projects import Model, assert_same_weights, loader, trained_by_stock, two_ranks
 
 
 def build(strategy, **flags):

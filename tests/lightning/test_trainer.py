@@ -22,7 +22,8 @@ from rankwise import ConfigurationError
 from rankwise.lightning import signature
 from rankwise.lightning.bridge import Bridge
 from rankwise.options import Options
-from tests.lightning.projects import QUIET, Model, OldNamespaceModel, assert_same_weights, loader, trained_by_stock
+from tests.flags import QUIET
+from tests.lightning.projects import Model, OldNamespaceModel, assert_same_weights, loader, trained_by_stock
 
 BOTH = pytest.mark.parametrize(
     ("ours", "stock"),

@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 import rankwise
 from rankwise.launchers.spawn import preload
 from rankwise.strategies import FSDP, DeepSpeed
-from tests.strategies.sharded_training import QUIET
+from tests.flags import QUIET
 
 preload(__name__)
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import lightning
 
 import rankwise
+from tests.flags import SILENT
 from tests.ray import problem
 
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+QUIET = SILENT | {"num_sanity_val_steps": 0}
 
 
 class Task(lightning.LightningModule):

@@ -9,9 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
+from tests.flags import SILENT
 
 ROWS = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+QUIET = SILENT | {"num_sanity_val_steps": 0}
 
 
 def network(seed=0):

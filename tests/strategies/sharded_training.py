@@ -16,7 +16,6 @@ preload("torch.distributed.fsdp", "torch.distributed.tensor.experimental", "fair
 
 SCALED_BY_64 = rankwise.Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0})
 ROWS = 12
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Block(nn.Module):

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import rankwise
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp2.rows import Split
-from tests.strategies.sharded_training import QUIET, assert_same, on_ranks, on_two_nodes, seeded, sgd
+from tests.flags import QUIET
+from tests.strategies.sharded_training import assert_same, on_ranks, on_two_nodes, seeded, sgd
 
 
 def pairs(count):

@@ -12,8 +12,8 @@ import rankwise
 from rankwise.diagnostics import activity
 from rankwise.errors import ConfigurationError, RankwiseError
 from rankwise.strategies import FairScale
+from tests.flags import QUIET
 from tests.strategies.sharded_training import (
-    QUIET,
     SCALED_BY_64,
     Net,
     OneProcess,

@@ -15,8 +15,8 @@ import rankwise
 from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
 from rankwise.strategies import FSDP, FairScale
+from tests.flags import QUIET
 from tests.strategies.sharded_training import (
-    QUIET,
     ROWS,
     SCALED_BY_64,
     Block,

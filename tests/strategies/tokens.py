@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from rankwise.strategies import FSDP, DeepSpeed
+from tests.flags import QUIET
 
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 CLIP = 0.4
 TRAIN, SKIP_LATE, SKIP_EARLY, POISON = range(4)
 """What a step does with a batch: train, return None after or before its forward, or meet NaN and count 0."""

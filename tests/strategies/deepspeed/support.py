@@ -10,13 +10,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import rankwise
 from rankwise.launchers.spawn import preload
 from rankwise.strategies import DeepSpeed
+from tests.flags import QUIET
 
 # DeepSpeed imports the last three when an engine first starts, which would cost every launch seconds.
 preload(__name__, "deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.runtime.superoffload.superoffload_stage3")
 preload("deepspeed.module_inject.auto_ep_layer")
 
 ROWS = 12
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 # Small parameters would otherwise stay whole, and the whole model would fit in one bucket.
 TIGHT = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 60}}
 ENGINES = {

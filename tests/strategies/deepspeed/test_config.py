@@ -11,7 +11,8 @@ import rankwise
 from rankwise import ConfigurationError
 from rankwise.strategies import DeepSpeed
 from rankwise.strategies.deepspeed.settings import assign
-from tests.strategies.deepspeed.support import QUIET, Module, loader
+from tests.flags import QUIET
+from tests.strategies.deepspeed.support import Module, loader
 
 TEXT = '{\n  "zero_optimization": {\n    "stage": 3,\n    "reduce_bucket_size": 5e8\n  }\n}\n'
 

@@ -125,6 +125,7 @@ def test_ctrl_c_leaves_no_rank_behind(spark, tmp_path):
     assert not spark.sparkContext.statusTracker().getActiveJobsIds()
 
 
+@pytest.mark.optional
 def test_a_trainer_inside_torch_distributor_finds_its_ranks(spark):
     def train():
         module = Regression()

@@ -23,6 +23,20 @@ use_environment() {
     export PATH=$venv/bin:$PATH PYTHONPATH=$root
 }
 
+# add_packages NAME REQUIREMENTS...: put them on the path, and install them first if the cache lacks them.
+add_packages() {
+    local target
+    target=$cache/$1-$(cksum <<<"$(python --version) ${*:2}" | cut -d ' ' -f 1)
+    if [[ ! -d $target ]]; then
+        mkdir -p "$cache"
+        partial=$(mktemp -d "$target.XXXXXX")
+        trap 'rm -rf "$partial"' EXIT
+        python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --target "$partial" "${@:2}"
+        mv -T "$partial" "$target" || [[ -d $target ]] # another run may have been faster
+    fi
+    PYTHONPATH+=:$target
+}
+
 # run_tests MARKER [PYTEST_ARGUMENTS...]: only files that use the marker are collected, since the others may import
 # packages that this environment lacks.
 run_tests() {

@@ -26,6 +26,13 @@ def peak_mib(pid: int) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def is_python_worker(process: psutil.Process) -> bool:
+    try:
+        return "pyspark.daemon" in process.cmdline()
+    except psutil.NoSuchProcess:  # it has just ended
+        return False
+
+
 class Linear(lightning.LightningModule):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -59,7 +66,8 @@ def measure(spark: SparkSession, rows: int, width: int) -> str:
             trainer_args=flags,
         )
         [epoch] = estimator.fit(frame).history
-    writers = [each for each in psutil.Process().children(recursive=True) if "pyspark.daemon" in each.cmdline()]
+    children = psutil.Process().children(recursive=True)
+    writers = [each for each in children if is_python_worker(each)]
     peaks = [epoch["rank"], max(peak_mib(each.pid) for each in writers), peak_mib(os.getpid())]
     cells = [f"{number:,.0f}" for number in (rows, rows * width * 4 / 2**20, *peaks, rows / epoch["seconds"])]
     return f"| {' | '.join(cells)} |"

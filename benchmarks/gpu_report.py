@@ -23,7 +23,7 @@ ENGINES = {"deepspeed": "DeepSpeed", "fairscale": "FairScale"}
 PROBE_ENDS, TESTS_END = 0.15, 0.72
 SECONDS_TO_STOP = 10
 PROBE = """
-import json, platform, lightning, torch
+import json, platform, lightning, psutil, torch, xxhash
 from tests import stand_in
 cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
 print(json.dumps({
@@ -103,7 +103,11 @@ def sections(selection: str, seconds: float) -> Iterator[Section]:
     start = time.monotonic()
     output, problem = run_python(["-c", PROBE], start + PROBE_ENDS * seconds)
     if problem:
-        yield Section("Machine", verbatim(output), f"{sys.executable} could not load torch and Lightning. {problem}")
+        yield Section(
+            "Machine",
+            verbatim(output),
+            f"{sys.executable} could not load torch, Lightning, psutil and xxhash. {problem}",
+        )
         return
     machine = json.loads(next(line for line in output.splitlines() if line.startswith('{"software"')))
     if not machine["cards"]:

@@ -50,16 +50,17 @@ class RankContext:
             data_replica=(topology.rank, topology.world_size),
         )
 
-    def joined(self, world: Collective, *, splits_batch: bool) -> RankContext:
-        """Collective: this context with its groups. ``splits_batch`` says that a replica divides each batch."""
+    def joined(self, data_replica: tuple[int, int], *, splits_batch: bool) -> RankContext:
+        """Collective: with the groups inside ``world``. ``splits_batch`` says that a replica divides each batch."""
+        world = self.world
         data_parallel, replica = world, self.replica
-        if self.data_replica[1] < world.size:
-            parts = world.gather_objects(self.data_replica[0])
+        if data_replica[1] < world.size:
+            parts = world.gather_objects(data_replica[0])
             places = [parts[:rank].count(part) for rank, part in enumerate(parts)]
             replica, data_parallel = (subgroup(world, colours, self.options.timeout) for colours in (parts, places))
         return replace(
             self,
-            world=world,
+            data_replica=data_replica,
             data_parallel=data_parallel,
             replica=replica,
             control=Control(world),

@@ -13,7 +13,7 @@ from rankwise.rank_zero import log
 
 class Flag(enum.IntFlag):
     NONE = 0
-    END_OF_DATA = enum.auto()
+    UNUSUAL_LOSS = enum.auto()
     STOP = enum.auto()
     TERMINATE = enum.auto()
     REQUEUE = enum.auto()
@@ -37,6 +37,7 @@ class Control:
         self.agreed = Flag.NONE
         """STOP, TERMINATE and REQUEUE, from the exchange on that carried them. The same on every rank."""
         self._requested: set[int] = set()  # adding is atomic, and a signal handler may interrupt any other update
+        self._held = Flag.NONE
         self._exchanged = False
         self._vote: Vote | None = None
 
@@ -51,18 +52,31 @@ class Control:
 
     def exchange(self, once: Flag = Flag.NONE) -> Flag:
         """Collective: every flag raised on any rank. ``once`` is sent with this exchange and not remembered."""
+        with operation("end of step"):
+            seen = self._combine(once, "reduce")
+        self._agree(seen)
+        return seen
+
+    def before_backward(self, is_unusual: bool) -> bool:
+        """Collective: the step's exchange, held early to ask whether any rank's loss is unusual."""
+        seen = self._combine(Flag.UNUSUAL_LOSS if is_unusual else Flag.NONE, "gradient reduction")
+        self._held |= seen  # until end_step, or a loop might stop in the middle of a step
+        return Flag.UNUSUAL_LOSS in seen
+
+    def end_step(self) -> None:
+        held, self._held = self._held, Flag.NONE
+        self._agree(held)
+
+    def _combine(self, once: Flag, name: str) -> Flag:
         vote, self._vote = self._vote, None
         bits = int(once) | _union(self._requested) | (_VOTE if vote is not None and vote.mine else 0)
         if self.collective.size > 1:
             # A maximum for each bit, because not every transport has a bitwise or.
             raised = torch.tensor([bits >> bit & 1 for bit in _BITS], dtype=torch.int32, device="cpu")
-            with operation("end of step"):
-                self.collective.reduce_(raised, "max")
+            self.collective.reduce_(raised, "max", reported_as=name)
             bits = sum(on << bit for bit, on in enumerate(raised.tolist()))
         if vote is not None:
             vote.outcome = bool(bits & _VOTE)
-        if bits & _LASTING:
-            self._agree(Flag(bits & _LASTING))
         self._exchanged = True
         return Flag(bits & ~_VOTE)
 
@@ -80,7 +94,10 @@ class Control:
         self._vote = Vote(self, yes)
         return self._vote
 
-    def _agree(self, flags: Flag) -> None:
+    def _agree(self, seen: Flag) -> None:
+        if not int(seen) & _LASTING:
+            return
+        flags = seen & _LASTING
         if flags & PREEMPTED and not self.agreed & PREEMPTED and self.collective.rank == 0:
             # Said at once, because a plain loop that never reads should_stop would seem to ignore the signal.
             log.info(

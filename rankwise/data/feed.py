@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -87,6 +87,10 @@ class Feed:
             if self._micro_batch is micro_batch:  # a pass that was left may be closed during the next one
                 self._micro_batch = None
 
+    def counted_once(self) -> AbstractContextManager[None]:
+        """Around everything that is done with one training batch."""
+        return metrics_untouched() if self.context.repeats_rows else nullcontext()
+
     @contextmanager
     def evaluating(self, *, filler: bool) -> Iterator[None]:
         """Around everything that is done with one evaluation batch, which may come in the middle of a training one."""
@@ -157,7 +161,7 @@ class Feed:
         try:
             for batch in reader:
                 self.labels, micro_batch = labels_in(batch), reader.cursor and reader.cursor.micro_batch
-                with self.training(micro_batch) if micro_batch else nullcontext():
+                with self.training(micro_batch) if micro_batch else nullcontext(), self.counted_once():
                     yield place(batch)
         finally:
             self.labels = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 Snapshots = dict[int, tuple[Any, dict[str, Any]]]
 
+# The class is patched, for the length of such a batch, because a metric may be a local variable that we cannot find.
 _lock = threading.Lock()
 _watches: list[tuple[int, Callable[[], bool], Snapshots]] = []  # replicas may be threads
 _stock_setattr: Any = None

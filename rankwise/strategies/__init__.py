@@ -3,8 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rankwise.strategies.base import Strategy
-from rankwise.strategies.needs import Needs, Package, Workload
+from rankwise.strategies.compat import BORROWED
+
+BORROWED.require()  # before the imports that would fail without saying why
+
+from rankwise.strategies.base import Strategy  # noqa: E402
+from rankwise.strategies.needs import Needs, Package, Workload  # noqa: E402
 
 if TYPE_CHECKING:
     from rankwise.strategies.ddp import DDP

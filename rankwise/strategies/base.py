@@ -63,7 +63,8 @@ class Strategy(ModelHost):
                 if plan.remote:  # torch turns a scaler off when it is made in a caller that lacks the device
                     self.scaler = self._make_scaler()
                 splits_batch = type(self).take_share is not Engine.take_share
-                self.context = self.context.joined(self.open_collective(rendezvous), splits_batch=splits_batch)
+                self.collective = self.open_collective(rendezvous)  # first: data_replica may ask the groups
+                self.context = self.context.joined(self.data_replica, splits_batch=splits_batch)
                 self.feed.rebind(self.context)
                 self.joined = True
                 if self.world_size > 1:
@@ -76,7 +77,6 @@ class Strategy(ModelHost):
 
     def _stand_alone(self, layout: Layout, device: torch.device) -> None:
         self.context = replace(RankContext.alone(layout, device, self.plan.options), warned=self.context.warned)
-        self.context = replace(self.context, data_replica=self.data_replica)  # which may depend on the topology
         self.feed.rebind(self.context)
 
     def barrier(self) -> None:

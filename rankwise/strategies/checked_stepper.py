@@ -100,7 +100,7 @@ class CheckedStepper(Stepper):
         """Collective: raise if the ranks' weights or optimizer settings differ."""
         engine = self._engine
         self._compared_at = self._step
-        engine.buffers.look_again()
+        engine.shared_buffers.look_again()
         if engine.plan.options.check_replicas and engine.workload.training and engine.replica_group.size > 1:
             self._check.compare(engine.state, engine.optimizers, self._steps_so_far(), weights=engine.replicas_agree)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol, SupportsIndex, TypeVar
@@ -58,7 +59,7 @@ class Engine:
     wrapper: nn.Module
     """What forward passes go through."""
     state: TrainingState
-    buffers: SharedBuffers
+    shared_buffers: SharedBuffers
     loop: Loop | None = None
     gradients = Gradients()
     """An engine that partitions them sets its own in ``prepare``."""
@@ -130,9 +131,17 @@ class Engine:
     def device(self) -> torch.device:
         return self.context.device
 
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self.context = replace(self.context, device=device)
+
     @property
     def collective(self) -> Collective:
         return self.context.world
+
+    @collective.setter
+    def collective(self, world: Collective) -> None:
+        self.context = replace(self.context, world=world)
 
     @property
     def precision(self) -> Precision:
@@ -281,7 +290,7 @@ class Engine:
 
     def sync_buffers(self) -> None:
         """After each step, make buffers such as BatchNorm's statistics agree, so that every rank evaluates alike."""
-        self.buffers.copy_with(partial(replicas.broadcast_tensors, self.replica_group))
+        self.shared_buffers.copy_with(partial(replicas.broadcast_tensors, self.replica_group))
 
     def adopt_parameters(self, parameters: Sequence[Tensor]) -> None:
         """Take in tensors that an optimizer has gained, and that did not exist at set-up. Or refuse them."""

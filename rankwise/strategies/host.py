@@ -49,7 +49,7 @@ class ModelHost(Engine):
         with self.models.adding(model), ExitStack() as undo:
             self.module, self.workload, self.attached = module, workload, False
             self.optimizers, self.schedulers, self.gradients = [], [], Gradients()
-            self.buffers = SharedBuffers(module, self.replica_group, self.context.warn_once)
+            self.shared_buffers = SharedBuffers(module, self.replica_group, self.context.warn_once)
             if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
                 undo.enter_context(synchronised_batch_norm(module, self.collective))
             with operation("model set-up"):
@@ -98,7 +98,7 @@ class ModelHost(Engine):
                         self.release(failed=failed)
                     self.wrapper, self.gradients = self.module, Gradients()
                     self.stepper = Stepper(self)
-                    del self.checks, self.buffers  # they hold the engine's parameters, and connections
+                    del self.checks, self.shared_buffers  # they hold the engine's parameters, and connections
         finally:
             self.models.remove(model)
         if self.needs.several_devices and self.device.type != "cpu":

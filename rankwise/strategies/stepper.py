@@ -14,7 +14,6 @@ from rankwise.data.counts import Count
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import fusion
-from rankwise.strategies.early_exchange import EarlyExchange
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import Gradients, parameters_of
 from rankwise.strategies.graph import gradients_zeroed, may_reach_parameters, no_graph_error
@@ -27,7 +26,6 @@ class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._weights = LossWeights(engine)
-        self._early = EarlyExchange()
         self._loss_weight: Count = 1.0
         self._rates: list[float] = []
         self._synced = False
@@ -57,7 +55,7 @@ class Stepper:
         self._run(loss, differentiate, weighing)
 
     def _any_rank(self, raised: bool) -> bool:
-        return self._early.any_rank(self._engine.context.control, raised)
+        return self._engine.context.control.before_backward(raised)
 
     def _run(self, loss: Tensor | None, differentiate: Callable[[Tensor], None], weighing: Weighing) -> None:
         engine = self._engine
@@ -199,7 +197,7 @@ class Stepper:
             engine.sync_buffers()
         self._finished.discard(optimizer)
         self._weights.end_step()
-        self._early.end_step(engine.context.control)
+        engine.context.control.end_step()
         self._has_met = False
         if len(engine.optimizers) == 1:
             self._synced = False  # so that a loss.backward() which goes round us is still averaged

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
+from tests.flags import QUIET
 
 ROWS = torch.arange(1.0, 10.0)
 
@@ -15,7 +16,7 @@ ROWS = torch.arange(1.0, 10.0)
 class Pairs(rankwise.Strategy):
     @property
     def data_replica(self):
-        return self.rank // 2, self.world_size // 2
+        return self.collective.rank // 2, self.collective.size // 2
 
 
 class Counting(pl.LightningModule):
@@ -28,6 +29,9 @@ class Counting(pl.LightningModule):
         self.log("seen", self.seen, on_step=False, on_epoch=True)
         self.log("rows", float(len(batch)), reduce_fx="sum", sync_dist=True, on_step=False, on_epoch=True)
         return self.layer(batch[:, None]).mean()
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.seen.update(batch)
 
     def test_step(self, batch):
         self.tested.update(batch)
@@ -44,9 +48,8 @@ class Counting(pl.LightningModule):
 
 @pytest.mark.parametrize("devices", [2, 4])
 def test_a_trainer_counts_each_row_once(devices):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = rankwise.Trainer(
-        strategy=Pairs(), accelerator="cpu", devices=devices, launcher="spawn", max_epochs=1, **quiet
+        strategy=Pairs(), accelerator="cpu", devices=devices, launcher="spawn", max_epochs=1, **QUIET
     )
 
     trainer.fit(Counting(), DataLoader(ROWS[:8], 2))
@@ -54,23 +57,26 @@ def test_a_trainer_counts_each_row_once(devices):
     (tested,) = trainer.test(Counting(), DataLoader(ROWS, 2), verbose=False)
     predicted = trainer.predict(Counting(), DataLoader(ROWS, 2))
 
-    assert trained == {"seen": 36, "rows": 8}
+    assert trained == {"seen": 2 * 36, "rows": 8}
     assert tested == {"tested": 45, "rows": 9, "mean": 5}
     assert torch.cat(predicted).tolist() == ROWS.tolist()
 
 
 def count_and_name_groups(strategy):
     rows = sum(len(batch) for batch in strategy.shard(DataLoader(ROWS, 2), train=False) if not strategy.is_filler)
+    seen = torchmetrics.SumMetric()
+    for batch in strategy.shard(DataLoader(ROWS[:8], 2)):
+        seen.update(batch)
     groups = [
         group.gather_objects(strategy.rank) for group in (strategy.context.data_parallel, strategy.context.replica)
     ]
-    return strategy.reduce(rows, "sum"), strategy.gather_objects(groups)
+    return strategy.reduce(rows, "sum"), seen.compute().item(), strategy.gather_objects(groups)
 
 
 def test_so_does_a_plain_loop():
     strategy = rankwise.connect(strategy=Pairs(), accelerator="cpu", devices=4, launcher="spawn")
 
-    rows, groups = strategy.launch(count_and_name_groups)
+    rows, seen, groups = strategy.launch(count_and_name_groups)
 
-    assert rows == 9
+    assert (rows, seen) == (9, 36)
     assert groups == [[[0, 2], [0, 1]], [[1, 3], [0, 1]], [[0, 2], [2, 3]], [[1, 3], [2, 3]]]

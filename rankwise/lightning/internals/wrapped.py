@@ -17,7 +17,7 @@ WRAPPED: dict[str, dict[str, str]] = {
     "loops._TrainingEpochLoop": {
         "reset": "resume",
         "on_run_start": "resume",
-        "advance": "global_batch progress",
+        "advance": "loaders global_batch progress",
         "on_advance_end": "progress signals",
         "_should_check_val_fx": "global_batch stopping resume",
         "_broadcast_sigterm_tensor": "signals",

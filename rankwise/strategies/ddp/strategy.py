@@ -186,7 +186,7 @@ class DDP(Strategy):
             has_buffers = wrapper.will_sync_module_buffers()
             wrapper.require_forward_param_sync = False
             if has_buffers:
-                self.buffers.copy_with(partial(self._broadcast_buffers, wrapper))
+                self.shared_buffers.copy_with(partial(self._broadcast_buffers, wrapper))
 
     def _broadcast_buffers(self, wrapper: DistributedDataParallel, buffers: list[Tensor]) -> None:
         wrapper._assign_modules_buffers()

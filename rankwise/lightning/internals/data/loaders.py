@@ -37,6 +37,8 @@ class Loaders:
         fit_loop = trainer.fit_loop
         patches.around(fit_loop, "setup_data", self._set_up_training)
         patches.around(fit_loop, "_load_combined_loader_states", self._before_first_iter)
+        if feed.context.repeats_rows:
+            patches.around(fit_loop.epoch_loop, "advance", self._train_uncounted)
         evaluation_loops = (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
         for loop in evaluation_loops:
             patches.around(loop, "setup_data", partial(self._set_up_evaluation, loop, Purpose.EVALUATE))
@@ -103,6 +105,10 @@ class Loaders:
         return [parse(running, float("inf") if length is None else length, limit) for length in lengths]
 
     # Training.
+
+    def _train_uncounted(self, stock: Callable[..., None], *args: Any) -> None:
+        with self._feed.counted_once():
+            stock(*args)
 
     def _set_up_training(self, stock: Callable[[], None]) -> None:
         self._set_up(stock, Purpose.TRAIN)

@@ -1,0 +1,14 @@
+"""The private names of torch that every strategy uses."""
+
+from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
+
+BORROWED = Borrowed(
+    "torch",
+    TESTED_TORCH,
+    {
+        "torch": "_foreach_mul_ _foreach_norm",
+        "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+        "torch.nn:Module": "_apply",
+        "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
+    },
+)

@@ -79,6 +79,7 @@ class Archive:
             (record for record in self._zip.infolist() if record.file_size), key=lambda record: record.header_offset
         )
         self._starts = [record.header_offset for record in self.records]
+        self._headers = {record.header_offset for record in self._zip.infolist()}
         self.has_crcs = any(record.CRC for record in self.records)  # torch can be told to leave them out
         self.has_digest = self._zip.comment.startswith(_COMMENT_PREFIX)
         if any(record.external_attr & _FOLDER_ATTRIBUTE for record in self.records):  # torch would fill in nothing
@@ -91,6 +92,8 @@ class Archive:
         return xxh3_64_hexdigest(repr(contents).encode() + self._zip.comment)
 
     def record_at(self, position: int) -> zipfile.ZipInfo | None:
+        if position in self._headers:  # torch reads a header by itself, and it may be as long as the record before it
+            return None
         following = bisect_right(self._starts, position - 1)
         return self.records[following - 1] if following else None
 

@@ -7,6 +7,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from rankwise.checkpoints.failures import REMEDY, DamagedCheckpointError, Unfini
 from rankwise.checkpoints.files import INDEX, MARKER, SAVE_PREFIX, Location
 from rankwise.checkpoints.snapshot import OUTLINE, REFERENCE
 from rankwise.checkpoints.tensor_index import StoredTensor
+from rankwise.errors import CheckpointError
 
 _REMOTE_CHUNK_BYTES = 2**25
 _MOST_OPEN_FILES = 128
@@ -34,7 +36,27 @@ class DirectoryReader:
         self._descriptors: dict[str, int] = {}
         weakref.finalize(self, _close, self._descriptors)
         _check_finished(root)
-        _check_version(root)
+        try:
+            _check_version(root)
+        except DamagedCheckpointError:
+            raise
+        except CheckpointError as error:
+            if self._is_of_a_known_version():  # the marker has no checksum, and 3 is one bit away from 2
+                raise DamagedCheckpointError(
+                    f"its {MARKER} disagrees with its contents, and so is damaged. {REMEDY}"
+                ) from error
+            raise
+        self._open()
+
+    def _is_of_a_known_version(self) -> bool:
+        with suppress(Exception):  # a later format may differ in any way
+            self._open()
+            layout.check(self.read(weights_only=True, device="meta"), layout.OURS)
+            return True
+        return False
+
+    def _open(self) -> None:
+        root = self._root
         self.index = tensor_index.read(root)
         while problem := self._open_files():
             earlier, self.index = self.index, tensor_index.read(root)

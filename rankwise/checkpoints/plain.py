@@ -144,7 +144,7 @@ def _survey(run: Run, path: PathLike, items: _Items, weights_only: bool) -> Surv
         return Survey()  # whatever is there is another job's
     if not listed:
         survey.replaced.clear()  # nothing says that this job ever saved there
-    elif survey.failure is None:
+    elif not survey.unreadable:
         others = Survey.of([other for other in listed if other != name], run.context, peek)
         survey.add_fallbacks(others, begun_earlier=listed[listed.index(name) + 1 :])
     if items.models:

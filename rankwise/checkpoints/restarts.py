@@ -26,8 +26,8 @@ class Survey:
     replaced: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
     """The errors of those that are too damaged to say whose they are."""
-    failure: str | None = None
-    """Why a checkpoint that may be whole, and the newest, cannot be read. Taking an older one would lose work."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The errors of those that may be whole, and the newest. Taking another could lose work."""
 
     @classmethod
     def of(cls, paths: Sequence[str], context: RankContext, peek: Callable[[str], object]) -> Survey:
@@ -41,9 +41,7 @@ class Survey:
                         if (time := survey._time_if_own(present, context, peek)) is not None:
                             times[present] = time
             except CheckpointError as error:
-                if not times:
-                    survey.failure = str(error)
-                    break
+                survey.unreadable[path] = str(error)
         survey.own = _newest_first(times)
         return survey
 
@@ -51,7 +49,9 @@ class Survey:
         """``others`` come second, unless a save that was begun earlier is newer: then the last one here was lost."""
         if not self.own:
             self.damage += others.damage
-            self.failure = others.failure
+        self.unreadable |= {
+            path: why for path, why in others.unreadable.items() if not self.own or path in begun_earlier
+        }
         newest = max(self.own.values(), default=0.0)
         self.own |= others.own
         if any(others.own.get(path, 0.0) > newest for path in begun_earlier):
@@ -75,8 +75,8 @@ class Survey:
 
     def load_newest(self, context: RankContext, load: Callable[[str], T]) -> tuple[str, T] | None:
         """Collective: ``load`` the newest that is whole. None if no save ever finished."""
-        if self.failure is not None:
-            raise CheckpointError(self.failure)
+        if self.unreadable:
+            raise CheckpointError(next(iter(self.unreadable.values())))
         for path in self.unfinished:
             rank_zero_warn(f"The save of {path} did not finish. It is not resumed from.")
         for path in self.replaced:

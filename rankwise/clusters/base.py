@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -101,11 +102,14 @@ class Layout:
 
 def _host_in(text: str) -> str:
     host = text.strip()  # a file that was saved on Windows leaves a carriage return
-    if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host):
-        return host
+    labels = host.removesuffix(".").split(".")
     try:
-        return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
-    except ValueError:
+        if not all(re.fullmatch(r"(?!-)[\w-]{1,63}(?<!-)", label) for label in labels):
+            return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
+        if len(labels) > 1 and labels[-1].isdecimal():  # no domain ends in a number
+            socket.inet_aton(host)
+        return host
+    except (ValueError, OSError):
         raise ConfigurationError(
             f"Rank 0's address, {text!r}, is no host name or IP address. Set MASTER_ADDR to one host, as in node1 or "
             "10.0.0.1, without quotes, a scheme or a list. The port belongs in MASTER_PORT."

@@ -7,6 +7,7 @@ import os
 import posixpath
 import time
 from datetime import datetime
+from functools import cache
 from typing import Any, cast
 
 from rankwise.checkpoints import wait_for_saves
@@ -55,12 +56,7 @@ class Reporter:
 
     def checkpoint_to_resume(self) -> str | None:
         """Ray Train's newest checkpoint, if this same fit reported it before the workers were restarted."""
-        import ray.train
-
-        newest = ray.train.get_checkpoint()
-        if newest is None or newest.get_metadata().get(_FIT) != self._fit:
-            return None
-        return url_of(posixpath.join(newest.path, _FILE))
+        return _before_the_restart().get(self._fit)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step, self._preemption = trainer.global_step, _PreemptionPoll()
@@ -85,6 +81,15 @@ class Reporter:
 
     def _report(self, trainer: Trainer) -> None:
         report(trainer, save=self._saves, metadata={_FIT: self._fit})
+
+
+@cache
+def _before_the_restart() -> dict[int | None, str]:
+    """Ray's newest checkpoint, by its fit. Read once, since an earlier fit that runs again reports over it."""
+    import ray.train
+
+    newest = ray.train.get_checkpoint()
+    return {} if newest is None else {newest.get_metadata().get(_FIT): url_of(posixpath.join(newest.path, _FILE))}
 
 
 class _PreemptionPoll:

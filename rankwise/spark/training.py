@@ -82,7 +82,9 @@ def make_trainer(
         if validates:
             best = checkpoint("best-{epoch}-{step}", monitor=_MONITOR)
             callbacks += [stock.LambdaCallback(on_validation_end=partial(_check_monitor, best)), best]
-        callbacks.append(checkpoint("latest-{epoch}-{step}"))  # last, so that it records which is the best
+        is_rare = flags.get("check_val_every_n_epoch", 1) != 1  # Lightning would then save only after a validation
+        # Last, so that it records which is the best.
+        callbacks.append(checkpoint("latest-{epoch}-{step}", save_on_train_epoch_end=is_rare or None))
     if namespace.name == "pytorch_lightning":
         from rankwise.pytorch_lightning import Trainer as make
     else:

@@ -16,6 +16,7 @@ from torch import nn
 from rankwise import CheckpointError
 from rankwise.checkpoints import archive, storage, wait_for_saves
 from rankwise.checkpoints.deferred import fetch_all
+from rankwise.checkpoints.failures import DamagedCheckpointError
 from rankwise.checkpoints.files import Location
 from tests.checkpoints.problem import Module, loader, plain_loop
 from tests.checkpoints.runs import FORMATS, connect, contents, fit, flip_a_bit, message_of, trainer
@@ -221,3 +222,24 @@ def test_a_trainers_ranks_refuse_different_checkpoints():
         fit("auto", 1, "single", None, f"disk{rank}/last.ckpt", steps)
     with pytest.raises(CheckpointError, match=r"The ranks read different.*step 2.*step 1"):
         trainer("ddp", 2, max_steps=3).fit(OnItsOwnDisk(), loader(2), ckpt_path="last.ckpt")
+
+
+def test_whole_tensors_of_any_small_size_are_not_taken_for_damage():
+    """A record's header has 30 bytes, and torch reads it as it reads a tensor."""
+    saved = {size: torch.arange(size, dtype=torch.uint8) for size in range(65)}
+    for save in (archive.save, torch.save):
+        save(saved, stream := io.BytesIO())
+
+        loaded, damaged = archive.Archive(stream).load(weights_only=True)
+
+        assert damaged == []
+        torch.testing.assert_close(loaded, saved)
+
+
+def test_a_marker_that_claims_a_later_version_than_the_contents_is_damage():
+    connect("single_device", 1, "sharded").launch(save_two_steps)
+    marker = Path("sharded-new/rankwise.json")
+    marker.write_text(marker.read_text().replace("2", "3"))
+
+    with pytest.raises(DamagedCheckpointError, match=r"rankwise\.json disagrees with its contents"):
+        storage.read("sharded-new", weights_only=True)

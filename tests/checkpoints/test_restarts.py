@@ -84,14 +84,15 @@ def test_a_job_whose_only_checkpoint_is_damaged_does_not_start_afresh():
         fit(plugins=[AsyncCheckpointIO()])
 
 
-def test_storage_that_fails_for_a_moment_does_not_rewind_the_run():
+@pytest.mark.parametrize("unreadable", ["step=4.ckpt", "step=2.ckpt"])  # the list's order need not be the contents'
+def test_storage_that_fails_for_a_moment_does_not_rewind_the_run(unreadable):
     requeued(0)
     fit(steps=4)
     requeued(1)
     read = files.Location.open
 
     def failing(location, mode):
-        if location.name == "step=4.ckpt":
+        if location.name == unreadable:
             raise TimeoutError("no answer")
         return read(location, mode)
 

@@ -125,7 +125,9 @@ def address_from(typed):
     return plan_for({"MASTER_ADDR": typed, "MASTER_PORT": 29500, "NODE_RANK": 1}, num_nodes=2).layout.address
 
 
-@pytest.mark.parametrize("typed", ["a:29500", "tcp://a", "a[1-2]", "a\nb", "a,b", '"a"', "$HEAD", " ", "[::1]:80"])
+@pytest.mark.parametrize(
+    "typed", ["a:29500", "tcp://a", "a[1-2]", "a\nb", "a,b", '"a"', "$HEAD", " ", "[::1]:80", "10.0.0.256", "-"]
+)
 def test_an_address_that_can_name_no_host_is_refused(typed):
     with pytest.raises(rankwise.ConfigurationError, match=r"is no host name or IP address\. Set MASTER_ADDR"):
         address_from(typed)

@@ -1,6 +1,6 @@
-import socket
 from importlib.util import find_spec
 
+import psutil
 import pytest
 
 from tests.spark import sessions
@@ -10,7 +10,7 @@ collect_ignore_glob = [] if find_spec("pyspark") else ["test_on_*.py"]
 
 @pytest.fixture(scope="session")
 def on_loopback():
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if any(card.isup for name, card in psutil.net_if_stats().items() if name != "lo"):
         pytest.fail("Spark listens on every interface. Run these tests with `make test-spark`.")
     yield
     sessions.stop()

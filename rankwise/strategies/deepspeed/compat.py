@@ -30,11 +30,12 @@ BORROWED = Borrowed(
         f"{_ZERO}.stage3:DeepSpeedZeroOptimizer_Stage3": """fp32_partitioned_groups_flat fp16_groups grad_position
             parameter_offload finalize_gradient_accumulation_boundary _swappable_optimizer_subgroup
             _optimizer_states_and_gradient_swap_in _writeback_swap_state _fill_missing_grad_partitions
-            __param_id_to_grad_partition __reduce_and_partition_ipg_grads fp16_partitioned_groups_flat""",
+            __param_id_to_grad_partition fp16_partitioned_groups_flat
+            _DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads""",
         f"{_ZERO}.partition_parameters:Init": """_post_init_method _convert_to_zero_parameters linear_bk
             _enable_mem_efficient_linear ds_id ds_shape ds_status ds_tensor ds_numel ds_persist
-            is_external_param ds_active_sub_modules all_gather_coalesced final_location""",
-        f"{_ZERO}.parameter_offload": "ZeROOrderedDict",
+            _external_params is_external_param ds_active_sub_modules all_gather_coalesced final_location""",
+        f"{_ZERO}.parameter_offload": "ZeROOrderedDict _parent_module",
         f"{_ZERO}.parameter_offload:DeepSpeedZeRoOffload": """pre_sub_module_forward_function persistent_parameters
             pre_sub_module_backward_function applied_pre_backward_ref_cnt ds_z3_leaf_module""",
         f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": """reset_step release_sub_module

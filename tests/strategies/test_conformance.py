@@ -7,6 +7,9 @@ from rankwise.registry import STRATEGIES
 from rankwise.testing import check_strategy
 
 ELSEWHERE = ("horovod", "xla")  # modules whose engines have suites of their own
+# Named, which leaves out the kinds of models: tests/testing/test_kinds.py runs those under each engine.
+CHECKS = ["collectives", "same weights", "accumulation", "clipping by norm", "clipping by value"]
+CHECKS += ["unused parameters", "checkpoint round trip", "re-running"]
 NEEDS_AN_NVME_BUILD = "deepspeed_stage_3_offload_nvme"
 
 
@@ -32,7 +35,7 @@ def checks_for(name):
 
 
 def check(_, name, devices):
-    return check_strategy(name, devices=devices, accelerator="cpu", only=checks_for(name), timeout=120)
+    return check_strategy(name, devices=devices, accelerator="cpu", only=checks_for(name) or CHECKS, timeout=120)
 
 
 @pytest.mark.parametrize("devices", [2, 3])

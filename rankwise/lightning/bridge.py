@@ -180,6 +180,8 @@ class Bridge(RankBridge):
         return run(whole_step, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self.core.attached:
+            self.core.checks.adopt_changes(self._optimizers)
         return self._step("training_step", args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

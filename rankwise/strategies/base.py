@@ -122,6 +122,10 @@ class Strategy(ModelHost):
         if not self._holds_several_models:
             self.detach()
         self._release_dropped()
+        for earlier in self.models.trained:
+            earlier.was_called = False
+            if make_optimizer is not None and not self.needs.several_optimizers:
+                self._release(earlier)  # first, so that the factory can read it, and has its memory
         with self.precision.building(), self.building():
             module = make_model()
         if not isinstance(module, nn.Module):

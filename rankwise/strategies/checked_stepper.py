@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +27,7 @@ class CheckedStepper(Stepper):
         self._step: int | None = None
         self._compared_at: int | None = None
         self._is_due = True
+        self._is_updating = False
         self._thread = threading.get_ident()
         self._note_parameters()
 
@@ -44,16 +45,33 @@ class CheckedStepper(Stepper):
                 "An optimizer step was taken inside whole_weights(), whose copies of the weights would not follow it. "
                 "Leave that block first."
             )
-        if optimizer not in self._optimized:
-            self._adopt_optimizer(optimizer)
-        self.adopt_parameters(optimizer)
+        self.adopt_changes([optimizer])
         step = self._steps_so_far()
-        loss = super().update(optimizer, closure, before_step, **kwargs)
+        was_updating, self._is_updating = self._is_updating, True
+        try:
+            loss = super().update(optimizer, closure, before_step, **kwargs)
+        finally:
+            self._is_updating = was_updating
         self._step = step + 1
         if self._is_due:
             self._is_due = False
             self.compare_replicas()
         return loss
+
+    def note_optimizer_step(self, *_: object) -> None:
+        """A loop that calls ``optimizer.step()`` itself has ended the step too, and is checked after the epoch."""
+        if self._is_updating or not self._weights.has_open_step:
+            return
+        self._step = self._steps_so_far() + 1
+        if self._engine.feed.micro_batch is None:  # else global_batch_size says where a step ends
+            self._weights.end_step()
+
+    def adopt_changes(self, optimizers: Iterable[Optimizer]) -> None:
+        """Take in new optimizers and new parameters. Call it before a backward pass reaches those."""
+        for optimizer in list(optimizers):
+            if optimizer not in self._optimized:
+                self._adopt_optimizer(optimizer)
+            self.adopt_parameters(optimizer)
 
     def _steps_so_far(self) -> int:
         if self._step is not None:
@@ -68,6 +86,7 @@ class CheckedStepper(Stepper):
                 f"strategy={engine.plan.strategy!r} is built around the first. Change its param_groups in place, call "
                 "fit again with the new optimizer, or use strategy='ddp' or 'fsdp'."
             )
+        engine._check_optimizer(optimizer)
         if engine.loop is not None and optimizer in engine.loop.optimizers:  # in place: engines hold these lists
             engine.optimizers[:] = engine.state.optimizers[:] = list(engine.loop.optimizers)
         self._optimized = {each: self._optimized.get(each, []) for each in (*engine.optimizers, optimizer)}

@@ -7,6 +7,7 @@ BORROWED = Borrowed(
     TESTED_TORCH,
     {
         "torch": "_foreach_mul_ _foreach_norm",
+        "torch._C": "_is_fwd_grad_enabled",
         "torch.distributed.checkpoint.filesystem": "_StorageInfo",
         "torch.nn:Module": "_apply",
         "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",

@@ -312,6 +312,9 @@ class Engine:
         With ``failed``, other ranks may be gone: do not communicate.
         """
 
+    def _check_optimizer(self, optimizer: Optimizer) -> None:
+        """Refuse or warn of an optimizer that this engine would get wrong."""
+
     def check_workload(self, workload: Workload) -> None:
         if workload.training and workload.manual and not self.needs.manual_optimization:
             raise ConfigurationError(

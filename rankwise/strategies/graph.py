@@ -13,6 +13,8 @@ from torch.autograd.graph import Node
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 
+_SUMMING_OVER_RANKS = {"_SumBackward", "_GatherBackward", "SyncBatchNormBackward"}
+
 
 def nodes_behind(loss: Tensor) -> Iterator[Node]:
     """Nearest first, so that a search for what is nearly always there ends at once."""
@@ -37,6 +39,11 @@ def may_reach_parameters(loss: Tensor, trained: Callable[[], Iterable[Tensor]]) 
     return not set(leaves).isdisjoint(trained())
 
 
+def has_backward() -> bool:
+    """Reentrant checkpointing runs its first forward pass without gradients of either mode."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def parameters_reached(loss: Tensor) -> int:
     return sum(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes_behind(loss))
 
@@ -51,13 +58,25 @@ def no_graph_error(plan: Plan, ranks: list[int]) -> ConfigurationError:
 
 
 @contextmanager
-def gradients_zeroed(leaves: Iterable[Tensor], where: Tensor | bool) -> Iterator[None]:
-    """Backward adds zeros to ``leaves`` if ``where`` holds. A weight of 0 is not enough: 0 times NaN is NaN."""
+def gradients_zeroed(loss: Tensor, leaves: Iterable[Tensor], where: Tensor | bool) -> Iterator[None]:
+    """If ``where`` holds, ``loss`` adds zeros to ``leaves``. Its weight of 0 is not enough: 0 times NaN is NaN."""
+    nodes = list(nodes_behind(loss))
+    clean: Callable[[Tensor | None], Tensor | None] = partial(_zeroed, where)
     with ExitStack() as hooks:
+        if any(type(node).__name__ in _SUMMING_OVER_RANKS for node in nodes):
+            # The other ranks' gradients pass through this graph: they must be kept, and must meet no NaN.
+            clean, leaves = _without_nan, leaves if where else ()
+            for node in nodes if where else ():
+                if node.next_functions:
+                    hooks.enter_context(node.register_hook(lambda gradients, _: tuple(map(_without_nan, gradients))))
         for leaf in dict.fromkeys(leaves):
             if leaf.requires_grad and not nn.parameter.is_lazy(leaf):
-                hooks.enter_context(leaf.register_hook(partial(_zeroed, where)))
+                hooks.enter_context(leaf.register_hook(clean))
         yield
+
+
+def _without_nan(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.nan_to_num(0.0, torch.inf, -torch.inf)
 
 
 def _zeroed(where: Tensor | bool, gradient: Tensor | None) -> Tensor | None:

@@ -62,6 +62,9 @@ class ModelHost(Engine):
                 for each in chain(*map(parameters_of, self.optimizers)):
                     if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
                         undo.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
+            for optimizer in self.optimizers if workload.user_calls_backward else ():
+                if "_optimizer_step_post_hooks" in vars(optimizer):  # wrappers may skip Optimizer.__init__
+                    undo.enter_context(optimizer.register_step_post_hook(self.checks.note_optimizer_step))
             self._on_detach = undo.pop_all()
         return model
 

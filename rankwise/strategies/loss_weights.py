@@ -97,6 +97,10 @@ class LossWeights:
         step = self._step
         return step is not None and (step.counts_given is None or (step.counts_given and not step.mean.read_total()))
 
+    @property
+    def has_open_step(self) -> bool:
+        return self._step is not None
+
     def end_step(self) -> None:
         if self._step is not None and self._step.mean.passes:
             self._previous_total = self._step.mean.total

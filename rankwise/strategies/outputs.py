@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.containers import tensors_in
+from rankwise.strategies.graph import has_backward
 
 _DEPTH = 2  # steps call self.model or self.model.encoder. Hooks on every layer would slow all steps down.
 
@@ -54,7 +55,7 @@ class OutputRecorder:
     def _leave(self, layer: nn.Module, inputs: object, output: object) -> None:
         if not torch.compiler.is_compiling():
             self._open_calls -= 1
-            if self._outputs is not None and not self._open_calls:
+            if self._outputs is not None and not self._open_calls and has_backward():
                 self._outputs.append(output)
 
 

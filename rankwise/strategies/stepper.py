@@ -68,7 +68,7 @@ class Stepper:
     def _run_weighted(self, loss: Tensor | None, differentiate: Callable[[Tensor], None], weighing: Weighing) -> None:
         assert loss is not None
         engine, zero = self._engine, weighing.counts_nothing
-        with nullcontext() if zero is False else gradients_zeroed(engine.backward_leaves(), zero):
+        with nullcontext() if zero is False else gradients_zeroed(loss, engine.backward_leaves(), zero):
             engine.run_backward(_weighted(loss, weighing.weight), differentiate)
 
     def _run_apart(self, loss: Tensor | None, differentiate: Callable[[Tensor], None], weighing: Weighing) -> None:

@@ -138,7 +138,7 @@ KINDS = {
     "second backward": Kind(backward_twice),
     "autograd.grad": Kind(_training(kind_models.PenalisesSlope)),
     "loss inside a block": Kind(_training(kind_models.BypassesBlocks)),
-    "constant loss": Kind(touch_no_parameter),
+    "constant loss on all ranks": Kind(touch_no_parameter),
     "added layer": Kind(add_a_layer),
     "growing buffer": Kind(_training(kind_models.GrowsATable)),
     "statistics in buffers": Kind(_training(kind_models.CountsRows), warning="rows_seen"),

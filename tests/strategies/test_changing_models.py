@@ -22,6 +22,15 @@ class AddsALayer(Task):
             self.trainer.optimizers[0].add_param_group({"params": list(layer.parameters())})
 
 
+class AddsALayerAndStepsByHand(AddsALayer):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
 class ReplacesALayer(Task):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
@@ -32,6 +41,26 @@ class ReplacesTheOptimizer(Task):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
             self.trainer.optimizers = [torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.5)]
+
+
+class Prodigy(torch.optim.SGD):
+    """Known by its name to need all gradients."""
+
+
+class SwitchesToProdigy(Task):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers = [Prodigy(self.parameters())]
+
+
+class FillsABuffer(Task):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+
+    def training_step(self, batch):
+        self.mean = batch.mean(0) if self.global_step > 2 else None
+        return super().training_step(batch)
 
 
 class GrowsACache(Task):
@@ -140,11 +169,13 @@ WORK = [
     *((kind, "ddp") for kind in (GrowsASavedBuffer, SumsSparseTables, RecomputesTwice, PenalisesGradients)),
     (RecomputesTwice, "ddp_find_unused_parameters_true"),
     (HooksAParameter, "ddp"),
+    (AddsALayerAndStepsByHand, "ddp"),
 ]
 REFUSED = {
     (AddsALayer, "fsdp"): r"extra\.weight, extra\.bias",
     (ReplacesALayer, "ddp"): r"replaced, removed or resized net\.2\.weight, net\.2\.bias",
     (ReplacesTheOptimizer, "deepspeed_stage_2"): "optimizer was replaced",
+    (SwitchesToProdigy, "ddp_sharded"): "Prodigy needs them whole",
     (RecomputesLater, "ddp"): "use_reentrant=False",
     (LooksUpSparsely, "ddp"): "sparse=True",
     (TiesASparseTable, "ddp"): "sparse=True",
@@ -153,7 +184,7 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return Outcomes([(fit, *each) for each in (*WORK, (KeepsStatistics, "ddp"), *REFUSED)])
+    return Outcomes([(fit, *each) for each in (*WORK, (KeepsStatistics, "ddp"), (FillsABuffer, "ddp"), *REFUSED)])
 
 
 @pytest.mark.parametrize(("kind", "strategy"), WORK)
@@ -174,5 +205,6 @@ def test_buffers_that_lose_other_ranks_values_are_named_once(outcomes):
     heard = [line for line in outcomes.warnings(fit, KeepsStatistics, "ddp").splitlines() if "the buffer" in line]
 
     assert [line.split("the buffer ")[1].split(", and")[0] for line in heard] == ["early", "late"]
+    assert "values for the buffer mean" in outcomes.warnings(fit, FillsABuffer, "ddp")
     assert "buffer table has different shapes" in outcomes.warnings(fit, GrowsASavedBuffer, "ddp")
     assert "buffer" not in outcomes.warnings(fit, GrowsACache, "ddp")

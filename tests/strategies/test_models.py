@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
 import rankwise
-from rankwise.strategies import Needs
+from rankwise.strategies import FSDP, Needs
+from rankwise.strategies.outputs import OutputRecorder
 from tests.strategies.jobs import ROWS, Outcomes, Task, loader, network, plain, sgd, trainer
 
 ENGINES = ["ddp", "fsdp", "ddp_sharded", "deepspeed_stage_2", "deepspeed_stage_3"]
@@ -29,7 +31,7 @@ class Torch:
     def shard(self, batches):
         return batches
 
-    def backward(self, loss):
+    def backward(self, loss, mean_over=None):
         loss.backward()
 
     def step(self, optimizer):
@@ -101,6 +103,61 @@ def start_over(strategy):
     return weights(model), [module() is not None for module in modules]
 
 
+def second_phase(strategy):
+    first, optimizer = strategy.setup(network, sgd)
+    train(strategy, first, optimizer)
+    first(ROWS)  # an evaluation without no_grad
+    with strategy.whole_weights():
+        state = first[0].state_dict()
+
+    def build():
+        net = network(seed=1)
+        net[0].load_state_dict(state if isinstance(strategy, FSDP) else first[0].state_dict())
+        return net
+
+    second, optimizer = strategy.setup(build, sgd)
+    for batch in strategy.shard(loader(strategy.world_size)):
+        strategy.backward(second(batch).square().mean(), mean_over=len(batch))
+        strategy.step(optimizer)
+    return weights(first, second)
+
+
+def step_by_hand(strategy):
+    model, optimizer = strategy.setup(network, sgd)
+    for batch in strategy.shard(loader(strategy.world_size)):
+        strategy.backward(model(batch).square().mean(), mean_over=len(batch))
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    return weights(model)
+
+
+def drift_by_hand(strategy):
+    model, optimizer = strategy.setup(network, sgd)
+    optimizer.param_groups[0]["lr"] *= 1 + strategy.rank
+    for batch in strategy.shard(loader(strategy.world_size)):
+        strategy.backward(model(batch).square().mean())
+        optimizer.step()
+
+
+def skip_beside_batch_norm(strategy):
+    """The second half of the batch has no labels, so its loss is 0 / 0. It still counts in the statistics."""
+    model, optimizer = strategy.setup(lambda: network().insert(2, nn.BatchNorm1d(7)), sgd)
+    rows, labelled = (each.chunk(strategy.world_size)[strategy.rank] for each in (ROWS, torch.arange(16) < 8))
+    strategy.backward((model(rows).square().mean(1) * labelled).sum() / labelled.sum(), mean_over=labelled.sum())
+    strategy.step(optimizer)
+    return weights(model)
+
+
+def skip_beside_gather(strategy):
+    model, optimizer = strategy.setup(network, sgd)
+    rows, labelled = (each.chunk(strategy.world_size)[strategy.rank] for each in (ROWS, torch.arange(16) < 8))
+    own = model(rows)
+    everyone = own if isinstance(strategy, Torch) else strategy.all_gather(own, sync_grads=True).flatten(0, 1)
+    strategy.backward(((own @ everyone.T).logsumexp(1) * labelled).sum() / labelled.sum(), mean_over=labelled.sum())
+    strategy.step(optimizer)
+    return weights(model)
+
+
 def save_and_load(strategy):
     def set_up(seed):
         teacher, _ = strategy.setup(lambda: network(seed + 1))
@@ -159,7 +216,13 @@ def resize_inside(strategy):
         model[0].bias = nn.Parameter(torch.zeros(9))
 
 
-LOOPS = [read_and_edit, distil_and_average, train_two, start_over, save_and_load]
+LOOPS = [read_and_edit, distil_and_average, train_two, start_over, second_phase, save_and_load]
+with_sync_batchnorm = partial(plain, sync_batchnorm=True)
+COUNTED = [
+    (plain, step_by_hand, "ddp"),
+    *((plain, skip_beside_gather, engine) for engine in ("ddp", "deepspeed_stage_3")),
+    *((with_sync_batchnorm, skip_beside_batch_norm, engine) for engine in ("ddp", "fsdp")),
+]
 MISTAKES = {
     step_inside: "Leave that block first",
     train_the_copies: "whose gradients no optimizer gets",
@@ -173,6 +236,7 @@ def outcomes(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("models"))
         calls = [(plain, loop, engine) for engine in ENGINES for loop in LOOPS]
         calls += [(average_in_a_trainer, engine) for engine in ENGINES]
+        calls += [*COUNTED, (plain, drift_by_hand, "ddp")]
         return Outcomes(calls + [(plain, mistake, "fsdp") for mistake in MISTAKES])
 
 
@@ -184,6 +248,28 @@ def test_a_plain_loop_gives_the_result_of_one_process(outcomes, loop, engine):
             outcomes[plain, loop, engine]
     else:
         torch.testing.assert_close(outcomes[plain, loop, engine], [loop(Torch())] * 2, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("run", "loop", "engine"), COUNTED)
+def test_mean_over_gives_the_result_of_one_process(outcomes, run, loop, engine):
+    torch.testing.assert_close(outcomes[run, loop, engine], [loop(Torch())] * 2, atol=1e-6, rtol=0)
+
+
+def test_a_loop_that_steps_by_hand_has_its_replicas_checked(outcomes):
+    with pytest.raises(rankwise.ConfigurationError, match="at step 4"):
+        outcomes[plain, drift_by_hand, "ddp"]
+
+
+def test_a_step_keeps_only_the_outputs_that_have_a_graph():
+    model, recorder = network(), OutputRecorder()
+    with recorder.watching(model), recorder.recording():
+        with torch.no_grad():
+            output = weakref.ref(model[0](ROWS))
+        assert output() is None
+        checkpoint(model[0], ROWS.clone().requires_grad_(), use_reentrant=True)
+        recorder.zero_loss().backward()
+
+    assert model[0].weight.grad is not None
 
 
 @pytest.mark.parametrize("engine", ENGINES)

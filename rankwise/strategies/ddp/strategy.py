@@ -182,10 +182,9 @@ class DDP(Strategy):
     def sync_buffers(self) -> None:
         wrapper = self.wrapper
         if isinstance(wrapper, DistributedDataParallel):
-            wrapper.require_forward_param_sync = True
-            has_buffers = wrapper.will_sync_module_buffers()
-            wrapper.require_forward_param_sync = False
-            if has_buffers:
+            # Not will_sync_module_buffers(): it knows only the buffers that the model began with.
+            option = "forward_sync_buffers" if hasattr(wrapper, "forward_sync_buffers") else "broadcast_buffers"
+            if getattr(wrapper, option):
                 self.shared_buffers.copy_with(partial(self._broadcast_buffers, wrapper))
 
     def _broadcast_buffers(self, wrapper: DistributedDataParallel, buffers: list[Tensor]) -> None:

@@ -28,7 +28,7 @@ BORROWED = Borrowed(
         "torch.nn:Module": "_parameters",
         "torch.autograd": "_engine_run_backward",
         "torch._C:_FunctionBase": "_sequence_nr",
-        "torch._C": "_current_graph_task_id _swap_tensor_impl _is_fwd_grad_enabled",
+        "torch._C": "_current_graph_task_id _swap_tensor_impl",
         "torch._C._autograd": "_get_sequence_nr",
     },
 )

@@ -11,6 +11,7 @@ from rankwise.collectives import Collective
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.fsdp.root import gather
+from rankwise.strategies.graph import has_backward
 
 DIFFERENT_UNITS = (
     "Leave experts, heads and layers that only some ranks run out of FSDP(auto_wrap_policy=...) and pick the block "
@@ -77,7 +78,7 @@ class Routes:
         if not (self._is_checked or self._depth) or torch._C._current_graph_task_id() != -1:
             return
         self._may_be_alone = False
-        own = _Request(self._model, unit, _has_backward(), self._depth)
+        own = _Request(self._model, unit, has_backward(), self._depth)
         while True:
             with operation("a call of an FSDP unit", sealed=True):
                 rows = self._collective.all_gather(torch.tensor(own, device="cpu")).tolist()
@@ -120,8 +121,3 @@ class Routes:
             f"The ranks ran different FSDP units in a pass that needs gradients: {found}. {DIFFERENT_UNITS} "
             "To skip a batch, run the model on it first."
         )
-
-
-def _has_backward() -> bool:
-    """Reentrant checkpointing runs its first forward pass without gradients of either mode."""
-    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -43,7 +43,7 @@ class DirectoryReader:
         except CheckpointError as error:
             if self._is_of_a_known_version():  # the marker has no checksum, and 3 is one bit away from 2
                 raise DamagedCheckpointError(
-                    f"its {MARKER} disagrees with its contents, and so is damaged. {REMEDY}"
+                    f"{error}\nHowever, its {MARKER} disagrees with its contents, so it may be damaged instead."
                 ) from error
             raise
         self._open()

@@ -52,7 +52,8 @@ def execute(arguments: Namespace) -> int:
 
 def _connect(flags: dict[str, Any]) -> Strategy:
     if not os.environ.get("RANKWISE_TIMEOUT"):
-        flags = {"timeout": _TIMEOUT_SECONDS} | flags
+        # Each trial reports its own difference, and the replica check would end them all at the first.
+        flags = {"timeout": _TIMEOUT_SECONDS, "check_replicas": False} | flags
     strategy = connect(**flags)
     plan = strategy.plan
     could_be_two = strategy.needs.several_devices or "strategy" in plan.reasons

@@ -118,10 +118,10 @@ class Collective(ABC):
                         totals[place] = total.clone()
         return totals
 
-    def reduce_(self, tensor: Tensor, op: str = "mean", *, reported_as: str = "reduce") -> None:
+    def reduce_(self, tensor: Tensor, op: str = "mean", *, reported_as: str | None = None) -> None:
         """Reduce one tensor in place. This is for gradients, so no round is spent on checking that the ranks agree."""
         op = _operation_named(op)
-        with operation(reported_as, self.size), _contiguous(tensor) as dense:
+        with operation(reported_as) if reported_as else operation("reduce", self.size), _contiguous(tensor) as dense:
             self._reduce(dense, "sum" if op == "mean" else op, checked=False)
             if op == "mean":
                 dense.div_(self.size)

@@ -53,7 +53,7 @@ class Control:
     def exchange(self, once: Flag = Flag.NONE) -> Flag:
         """Collective: every flag raised on any rank. ``once`` is sent with this exchange and not remembered."""
         with operation("end of step"):
-            seen = self._combine(once, "reduce")
+            seen = self._combine(once)
         self._agree(seen)
         return seen
 
@@ -67,7 +67,7 @@ class Control:
         held, self._held = self._held, Flag.NONE
         self._agree(held)
 
-    def _combine(self, once: Flag, name: str) -> Flag:
+    def _combine(self, once: Flag, name: str | None = None) -> Flag:
         vote, self._vote = self._vote, None
         bits = int(once) | _union(self._requested) | (_VOTE if vote is not None and vote.mine else 0)
         if self.collective.size > 1:

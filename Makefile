@@ -3,14 +3,21 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+# The slower half of the tests, which train whole programs from end to end.
+PROGRAMS := tests/strategies/test_conformance.py tests/test_docs.py tests/examples tests/models tests/testing tests/verify
 export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-horovod test-xla test-slurm test-oldest test-wheel test-gpu test-stand-in \
-	test-torch-releases test-ray test-spark bench bench-gpu docs
+.PHONY: install environments demo test test-programs lint test-horovod test-xla test-slurm test-oldest \
+	test-wheel test-gpu test-stand-in test-torch-releases test-ray test-spark bench bench-gpu docs
 
 install: $(INSTALLED)
+
+# The two that take longest to build. Their suites would build them too, but this can run beside `install`.
+environments:
+	scripts/test-horovod --version
+	scripts/test-xla --version
 
 # torch goes first and alone, so that no other package's requirement picks the build.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -24,7 +31,10 @@ demo: install
 
 # A file stays with one worker, since its tests share fixtures that start processes.
 test: install
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(addprefix --ignore=,$(PROGRAMS)) $(ARGS)
+
+test-programs: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(PROGRAMS) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -35,8 +45,11 @@ lint: install
 test-horovod test-xla:
 	scripts/$@ $(ARGS)
 
-test-slurm test-oldest test-wheel test-ray test-spark: install
+test-slurm test-oldest test-wheel: install
 	scripts/$@ $(ARGS)
+
+test-ray test-spark: install
+	scripts/$@ $(if $(WITH_HOROVOD),--horovod) $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)

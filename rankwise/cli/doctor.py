@@ -52,8 +52,8 @@ def execute(arguments: Namespace) -> int:
 
 def _connect(flags: dict[str, Any]) -> Strategy:
     if not os.environ.get("RANKWISE_TIMEOUT"):
-        # Each trial reports its own difference, and the replica check would end them all at the first.
-        flags = {"timeout": _TIMEOUT_SECONDS, "check_replicas": False} | flags
+        flags = {"timeout": _TIMEOUT_SECONDS} | flags
+    flags = {"check_replicas": False} | flags  # it would end all trials at once, and each reports for itself
     strategy = connect(**flags)
     plan = strategy.plan
     could_be_two = strategy.needs.several_devices or "strategy" in plan.reasons

@@ -23,8 +23,8 @@ def descend_with_more_locals(depth, one=1, two=2.0, three="3"):
 
 
 def look_while_collections_release_the_gil(strategy, threshold):
-    probe, statuses = Probe(1), []
-    watcher = threading.Thread(target=lambda: statuses.extend(probe.look(longest_step=1) for _ in range(200)))
+    probe, statuses, job = Probe(1), [], {"launch": 1, "working": True, "finished": False}
+    watcher = threading.Thread(target=lambda: statuses.extend(probe.look(longest_step=1, **job) for _ in range(200)))
     gc.callbacks.append(lambda *_: threading.current_thread() is watcher and time.sleep(1e-4))  # as a finalizer may
     gc.freeze()
     gc.set_threshold(threshold)

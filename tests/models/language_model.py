@@ -23,11 +23,11 @@ STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "deepspee
 
 
 def engine(name):
-    """The model is so small that the defaults would leave its layers in one piece."""
+    """The defaults would leave so small a model in one piece. A scalar stays whole, as it does by default."""
     if name == "fsdp":
         return FSDP(auto_wrap_policy={LlamaDecoderLayer})
     if name == "deepspeed_stage_3":
-        return DeepSpeed(config={"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})
+        return DeepSpeed(config={"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 1}})
     return name
 
 

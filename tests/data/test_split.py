@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, SpearmanCorrCoef, SumMetric
 
 import rankwise
-from rankwise.data.lockstep import Mark
+from rankwise.data.lockstep import LoaderCursor
 from rankwise.errors import ConfigurationError
 from tests.data.rows import (
     Buckets,
@@ -340,7 +340,7 @@ def test_zipped_evaluation_loaders_leave_no_rank_a_filler_for_good():
 def marks_alive_late_in_a_pass(strategy):
     for step, _ in enumerate(strategy.shard(DataLoader(Stream(range(strategy.rank, 400, 2))))):
         if step == 190:
-            alive = sum(type(value) is Mark for value in gc.get_objects())
+            alive = sum(type(value) is LoaderCursor for value in gc.get_objects())
     return alive
 
 

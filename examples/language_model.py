@@ -82,8 +82,9 @@ class LanguageModel(lightning.LightningModule):
         if self.network is None and self.hparams.pretrained:
             from transformers import AutoModelForCausalLM
 
-            # from_pretrained gives the checkpoint's own dtype, in evaluation mode.
-            self.network = AutoModelForCausalLM.from_pretrained(self.hparams.pretrained, dtype=torch.float32).train()
+            # By default it gives the checkpoint's own dtype, in evaluation mode, and on a GPU downloads kernels.
+            options = {"dtype": torch.float32, "use_kernels": False}
+            self.network = AutoModelForCausalLM.from_pretrained(self.hparams.pretrained, **options).train()
         elif self.network is None:
             self.network = Transformer(self.hparams.width, self.hparams.layers)
 

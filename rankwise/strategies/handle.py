@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from rankwise.checkpoints.state import TrainingState
+from rankwise.containers import tensors_in
 from rankwise.strategies.host import ModelHost
 from rankwise.strategies.models import HeldModel
 
@@ -39,6 +40,8 @@ class ModelHandle(nn.Module):
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         strategy, model = self._strategy, self._model
         if model not in strategy.models.held:
+            if strategy.attached and any(each.is_cuda for each in tensors_in((args, kwargs))):
+                self.module.to(strategy.device)  # a later setup has released it, and ZeRO does that onto the CPU
             return function(*args, **kwargs)
         if model is not strategy.models.current:
             with strategy.models.using(model):

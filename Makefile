@@ -55,7 +55,7 @@ test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
 test-stand-in: install
-	$(BIN)/python -m tests.stand_in -m pytest -m gpu --numprocesses $(WORKERS) tests/gpu $(ARGS)
+	$(BIN)/python -m tests.stand_in -m pytest -m "gpu and not optional" --numprocesses $(WORKERS) tests/gpu $(ARGS)
 
 # The oldest release of torch that rankwise allows and the newest that it has run on, side by side.
 test-torch-releases:

@@ -7,6 +7,7 @@ from tests.examples.demo_runs import fine_tune_under_three_engines
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.optional
 @pytest.mark.cards(2)
 @pytest.mark.engine("deepspeed")
 @pytest.mark.engine("transformers")

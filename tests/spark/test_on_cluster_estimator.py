@@ -83,6 +83,7 @@ def test_every_row_is_trained_on_once_an_epoch_whatever_the_number_of_workers(sp
     assert_same_weights(single.get_module().network, model.get_module().network)
 
 
+@pytest.mark.optional
 def test_a_pipeline_is_cross_validated_saved_and_loaded(spark, tmp_path):
     class Notebook(Regression):  # which no executor can import
         pass

@@ -12,7 +12,7 @@ from tests.processes import ROOT
 from tests.spark import problem, sessions
 from tests.stand_in.library import built
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.optional]
 
 
 @pytest.fixture(scope="module")

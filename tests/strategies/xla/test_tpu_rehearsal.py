@@ -65,7 +65,7 @@ class UsesResultsOnRankZero(Tied):
 
 
 def test_all_ranks_run_the_same_collectives_under_the_trainer():
-    strategy = RecordsTPUGraphs(timeout=60)
+    strategy = RecordsTPUGraphs(timeout=60, check_replicas=False)  # its gradients reach no other rank
     trainer = rankwise.Trainer(
         strategy=strategy, accelerator="xla", devices=3, max_epochs=1, enable_checkpointing=False, **QUIET
     )

@@ -35,30 +35,16 @@ from rankwise.checkpoints import wait_for_saves
 from rankwise.health import preemption
 from tests.checkpoints.faulty_storage import Faults, ObjectStore
 from tests.checkpoints.problem import QUIET
+from tests.tasks import Line
 
 STEPS = 6
 ROWS = torch.sin(torch.arange(32.0) ** 1.5).view(8, 4)
 
 
-class Tiny(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.linspace(0.1, 0.9, 4))
-
-    def forward(self, rows):
-        return (rows @ self.weight - 1).square().mean()
-
-    def training_step(self, rows):
-        return self(rows)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
-
-
 @cache
 def unbroken():
     """The weights after each step, in plain PyTorch."""
-    model = Tiny()
+    model = Line(4)
     optimizer, weights = model.configure_optimizers(), [model.weight.detach().clone()]
     for rows in (ROWS.split(2) * 2)[:STEPS]:
         model(rows).backward()
@@ -101,13 +87,13 @@ class Attempt:
         trainer = rankwise.Trainer(
             max_steps=STEPS, default_root_dir=self.job.folder, callbacks=[Events(self), saver], **QUIET, **flags
         )
-        trainer.fit(model := Tiny(), DataLoader(ROWS, 2))
+        trainer.fit(model := Line(4), DataLoader(ROWS, 2))
         self.started_at = STEPS if self.started_at is None else self.started_at
         self.weight = model.weight.detach()
 
     def _plain_loop(self, strategy):
         job = self.job
-        model, optimizer = strategy.setup(Tiny, Tiny.configure_optimizers)
+        model, optimizer = strategy.setup(lambda: Line(4), Line.configure_optimizers)
         items, batches = {"model": model, "optimizer": optimizer}, strategy.shard(DataLoader(ROWS, 2))
         numbered = [name for name in job.names() if re.fullmatch(r"\d\.ckpt", name)]
         resumed = strategy.resume(f"{job.folder}/{max(numbered, default='last.ckpt')}", **items)

@@ -23,6 +23,7 @@ from rankwise.health.wire import Wire
 from tests.health import faulty
 from tests.health.jobs import in_processes, like_torchrun
 from tests.launchers.survivors import assert_all_end, eventually, noted_pids
+from tests.tasks import Line
 
 
 def launch(function, *args, strategy="ddp", devices=2, **options):
@@ -97,18 +98,11 @@ def test_a_barrier_against_a_gradient_reduction_names_both_lines(whose, shared_m
     assert re.search(r"rank 1: gradient reduction at \S+ in train_step: strategy\.backward", str(raised.value))
 
 
-class SavesAlone(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(1, 1)
-
+class SavesAlone(Line):
     def training_step(self, batch, index):
         if index == 1 and self.trainer.is_global_zero:
             self.trainer.save_checkpoint("alone.ckpt")
-        return self.layer(batch).sum()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return self(batch)
 
 
 def read_a_null_pointer():
@@ -131,7 +125,7 @@ def test_a_crash_shows_the_stack_of_the_thread_that_crashed(capfd):
 def test_a_checkpoint_saved_by_one_rank_names_the_line():
     trainer = rankwise.Trainer(strategy="ddp_spawn", devices=2, max_epochs=1, logger=False, timeout=60, report_after=1)
     with pytest.raises(rankwise.RankwiseError, match="entered different collectives") as raised:
-        trainer.fit(SavesAlone(), torch.utils.data.DataLoader(torch.ones(8, 1)))
+        trainer.fit(SavesAlone(), torch.utils.data.DataLoader(torch.ones(8, 2)))
     assert re.search(r'rank 0: .*self\.trainer\.save_checkpoint\("alone\.ckpt"\)', str(raised.value))
     assert re.search(r"rank 1: .*trainer\.fit\(SavesAlone", str(raised.value))
 

@@ -6,7 +6,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Client, Listener
 
-import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from rankwise.clusters import Layout, Topology
 from rankwise.launchers import Rendezvous
 from rankwise.registry import LAUNCHERS
 from rankwise.strategies import Needs
+from tests.tasks import Line
 
 ROWS = torch.arange(24.0).reshape(12, 2) / 24
 PLACES = [(0, 0, 2), (0, 1, 2), (1, 0, 1)]  # node, local rank and local size: the caller cannot know these
@@ -75,18 +75,6 @@ class Pool(rankwise.Launcher):
 def register():
     yield lambda **presets: rankwise.register_launcher("pool", Pool, override=True, **presets)
     LAUNCHERS.unregister("pool")
-
-
-class Line(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(2))
-
-    def training_step(self, batch):
-        return (batch @ self.weight).square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
 
 
 def plain_loop(strategy):

@@ -12,30 +12,10 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from tests.flags import SILENT
+from tests.tasks import Regression
 
 ROWS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
 QUIET = SILENT | {"accelerator": "cpu"}
-
-
-class Regression(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second = nn.Linear(5, 7), nn.Linear(7, 1)
-
-    def forward(self, rows):
-        return self.second(torch.tanh(self.first(rows)))
-
-    def training_step(self, rows):
-        return (self(rows) - 1).square().mean()
-
-    def validation_step(self, rows):
-        self.log("val", self.training_step(rows), sync_dist=True)
-
-    test_step = validation_step
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
 
 class TwoOptimizers(Regression):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from rankwise.data.counts import checked_count
 from rankwise.data.feed import Feed
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.metrics.repeats import RepeatedCalls
 from rankwise.lightning.internals.metrics.sync import MetricSync
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -26,12 +28,14 @@ _AFTER_BACKWARD_BEGINS = (
 
 def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
-    for name in ("log", "log_dict"):
-        patches.around(module, name, _log_with_count)
-    if module._compiler_ctx is not None:  # tracing self.log recompiles at best, or crashes
-        patches.around(module, "log", torch.compiler.disable(lambda log, *args, **kwargs: log(*args, **kwargs)))
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     syncs = {id(loop._results): MetricSync(loop._results, module, namespace, feed, patches) for loop in loops}
+    is_stock = getattr(module.log, "__func__", None) is namespace.module("core").LightningModule.log
+    log = RepeatedCalls(trainer, module.log, syncs).log if is_stock else module.log  # an override sees every call
+    patches.set(module, "log", partial(_log_with_count, log))
+    patches.around(module, "log_dict", _log_with_count)
+    if module._compiler_ctx is not None:  # tracing self.log recompiles at best, or crashes
+        patches.around(module, "log", torch.compiler.disable(lambda log, *args, **kwargs: log(*args, **kwargs)))
     after = _Exchanges(trainer, namespace, syncs, patches).after_action if feed.context.world_size > 1 else {}
     is_idle = type(trainer.profiler) is namespace.module("profilers").PassThroughProfiler
     stock_profile = trainer.profiler.profile

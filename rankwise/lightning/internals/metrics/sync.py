@@ -1,7 +1,9 @@
 """What ``self.log`` writes to. Logging never communicates: values are exchanged by name at fixed points."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,6 +17,8 @@ from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import LightningModule, ResultCollection
 
 K = TypeVar("K")
+Record = Callable[[Tensor, Count | None], None]
+"""Logs a further value and its batch size under the name and options of an earlier call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +70,16 @@ class MetricSync:
         self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
         self._step_reducer: NamedReducer[tuple[Logged | None, bool]] = NamedReducer(feed.context.world)
         self._epoch_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
+        self.latest: Record | None = None
         patches.set(results, "log", torch.compiler.disable(self._log))
         if feed.context.world_size > 1:
             patches.set(results, "_get_cache", self._read)
 
     def _log(self, fx: str, name: str, value: Any, *, batch_size: Count | None = None, **options: Any) -> None:
+        self.latest = partial(self._record, fx, name, options)
+        self.latest(value, batch_size)
+
+    def _record(self, fx: str, name: str, options: dict[str, Any], value: Any, batch_size: Count | None) -> None:
         results, is_tensor = self._results, isinstance(value, Tensor)
         key = f"{fx}.{name}"
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
@@ -101,9 +110,12 @@ class MetricSync:
             and item.value.device == value.device
         ):
             # Lightning's own path builds and deep-copies the metadata on every call, which is most of its cost.
-            value = value if options["enable_graph"] else value.detach()
-            item.update(value, results._extract_batch_size(item, cast(int, batch_size), item.meta))
-            item.has_reset = False
+            value = value.detach() if value.requires_grad and not options["enable_graph"] else value
+            if ours and options["on_step"] and not options["on_epoch"] and value.dtype is torch.float32:
+                _set(item, value=value, _forward_cache=value)  # all that update() comes to without an epoch's total
+            else:
+                item.update(value, results._extract_batch_size(item, cast(int, batch_size), item.meta))
+            _set(item, has_reset=False)
         else:
             if item is not None and key not in self._arguments and not item.update_called:
                 del results[key]  # made by _item, with another rank's options
@@ -150,7 +162,7 @@ class MetricSync:
         for logged, value in reduced.items():
             if logged is not None:
                 item = self._item(logged)
-                item._forward_cache = value.to(item.value.dtype)
+                _set(item, _forward_cache=value.to(item.value.dtype))
         return None in reduced
 
     def hold_step(self, step: int) -> None:
@@ -201,8 +213,13 @@ class MetricSync:
             if logged.metric_attribute is not None:
                 item.value = self._module.get_submodule(logged.metric_attribute)
         item = self._results[logged.key]
-        item.has_reset = False
+        _set(item, has_reset=False)
         return item
+
+
+def _set(item: object, **attributes: object) -> None:
+    """An entry is an ``nn.Module``, whose ``__setattr__`` takes longer than the arithmetic on a scalar."""
+    vars(item).update(attributes)
 
 
 def _as_number(count: Count) -> float:

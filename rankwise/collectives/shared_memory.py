@@ -1,8 +1,8 @@
-"""Reduce, gather and broadcast of CPU tensors among the ranks of one host, without TCP."""
+"""Reduce, gather, scatter and broadcast of CPU tensors among the ranks of one host, without TCP."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from zlib import crc32
 
 import torch
@@ -21,7 +21,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
-_KINDS = {kind: number for number, kind in enumerate((*_COMBINE, "gather", "broadcast"))}
+_KINDS = {kind: number for number, kind in enumerate((*_COMBINE, "gather", "scatter", "broadcast"))}
 _DTYPES = {dtype: crc32(str(dtype).encode()) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DIRECT_BELOW_BYTES = 2**15
 
@@ -44,7 +44,7 @@ class SharedMemory:
         self._headers = segment.payload[:headers].cast("q")
         with torch.inference_mode(False):
             self._bytes = torch.frombuffer(segment.payload[headers:], dtype=torch.uint8).view(2, self._size, slot_bytes)
-        self._views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
+        self._views: dict[tuple[int, torch.dtype, torch.Size], tuple[Tensor, ...]] = {}
 
     @classmethod
     def open(cls, peers: Collective, timeout: float, on_mismatch: Callable[[], object]) -> SharedMemory | None:
@@ -60,11 +60,8 @@ class SharedMemory:
     def all_reduce(self, tensor: Tensor, op: str, *, tag: int = 0, divisor: int = 1) -> None:
         """Reduce a contiguous tensor in place. Each rank's part is divided by ``divisor`` on the way in."""
         combine = _COMBINE[op]
-        for part, slots in self._rounds(tensor):
-            if divisor == 1:
-                slots[self._rank].copy_(part)
-            else:
-                torch.div(part, divisor, out=slots[self._rank])
+        for part, slots in self._rounds(self._parts(tensor)):
+            _divide(part, divisor, slots[self._rank])
             self._meet(tag, op, tensor)
             if self._size == 2 or part.nbytes < _DIRECT_BELOW_BYTES:
                 _fold(combine, slots, part)
@@ -75,28 +72,47 @@ class SharedMemory:
             self.segment.meet()
             part.copy_(slots[0])
 
-    def all_gather(self, tensor: Tensor, *, tag: int = 0) -> Tensor:
-        stacked = torch.empty((self._size, tensor.numel()), dtype=tensor.dtype, device="cpu")
-        start = 0
-        for part, slots in self._rounds(tensor):
+    def reduce_scatter(self, tensor: Tensor, out: Tensor, *, tag: int = 0, divisor: int = 1) -> None:
+        """Sum a contiguous tensor of one chunk a rank, and write this rank's to ``out``, which may be that chunk."""
+        width = self._slot_bytes // (self._size * tensor.element_size())
+        rounds = self._rounds(tensor.detach().view(self._size, out.numel()).split(width, 1))
+        for (part, slots), own in zip(rounds, out.detach().view(-1).split(width), strict=True):
+            _divide(part, divisor, slots[self._rank])
+            self._meet(tag, "scatter", tensor)
+            _fold(torch.add, [slot[self._rank] for slot in slots], own)
+
+    def all_gather(self, tensor: Tensor, out: Tensor | None = None, *, tag: int = 0) -> Tensor:
+        """Every rank's contiguous tensor, stacked. It may be this rank's row of ``out`` already."""
+        if out is None:
+            out = torch.empty((self._size, *tensor.shape), dtype=tensor.dtype, device="cpu")
+        rows, start = out.detach().view(self._size, tensor.numel()), 0
+        for part, slots in self._rounds(self._parts(tensor.view(-1))):
             slots[self._rank].copy_(part)
             self._meet(tag, "gather", tensor)
-            for row, slot in zip(stacked[:, start : start + len(part)], slots, strict=True):
+            end = start + part.numel()
+            for row, slot in zip(rows[:, start:end].unbind(), slots, strict=True):
                 row.copy_(slot)
-            start += len(part)
-        return stacked.view(self._size, *tensor.shape)
+            start = end
+        return out
 
     def broadcast(self, tensor: Tensor, src: int, *, tag: int = 0) -> None:
-        for part, slots in self._rounds(tensor):
+        for part, slots in self._rounds(self._parts(tensor)):
             if self._rank == src:
                 slots[src].copy_(part)
             self._meet(tag, "broadcast", tensor, src)
             if self._rank != src:
                 part.copy_(slots[src])
 
-    def _rounds(self, tensor: Tensor) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
-        flat = tensor.detach().view(-1)
-        fits = self._slot_bytes // tensor.element_size()
+    def _parts(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Flat parts that fit a slot. A small tensor keeps its shape, since a view costs as much as its sum."""
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        if tensor.nbytes < min(_DIRECT_BELOW_BYTES, self._slot_bytes):
+            return (tensor,)
+        return torch.split(tensor.view(-1), self._slot_bytes // tensor.element_size())
+
+    def _rounds(self, parts: Iterable[Tensor]) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
+        """Each part, and every rank's next slot in its shape."""
         if self._unfinished:  # this rank is a meeting behind the others, and would read stale slots
             raise RankwiseError(
                 f"An exception, such as Ctrl-C or torch refusing a dtype, interrupted an earlier collective on rank "
@@ -104,14 +120,15 @@ class SharedMemory:
                 "shared_memory=False: gloo finishes a collective before it raises one."
             )
         self._unfinished = True
-        for part in (flat,) if len(flat) <= fits else flat.split(fits):
+        for part in parts:
             self._turn ^= 1
-            key = (self._turn, part.dtype, len(part))
+            key = (self._turn, part.dtype, part.shape)
             if key not in self._views:
                 if len(self._views) > 256:
                     self._views.clear()
                 with torch.inference_mode(False):
-                    self._views[key] = self._bytes[self._turn].view(part.dtype)[:, : len(part)].unbind()
+                    slots = self._bytes[self._turn].view(part.dtype)[:, : part.numel()]
+                    self._views[key] = tuple(slot.view(part.shape) for slot in slots)
             yield part, self._views[key]
         self._unfinished = False
 
@@ -121,9 +138,16 @@ class SharedMemory:
         first = self._turn * self._size * stride
         self._headers[first + self._rank * stride] = signature
         self.segment.meet()
-        if any(other != signature for other in self._headers[first : first + self._size * stride : stride]):
+        if self._headers[first : first + self._size * stride : stride].tolist().count(signature) < self._size:
             self._unfinished = False  # all ranks leave at this meeting
             self._on_mismatch()
+
+
+def _divide(part: Tensor, divisor: int, out: Tensor) -> None:
+    if divisor == 1:
+        out.copy_(part)
+    else:
+        torch.div(part, divisor, out=out)
 
 
 def _fold(combine: Callable[..., Tensor], parts: Sequence[Tensor], out: Tensor) -> None:

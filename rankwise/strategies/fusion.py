@@ -4,6 +4,7 @@ Only the update and the optimizer's post-step hooks see the switch, so checkpoin
 It is narrow on purpose: fused SGD in bfloat16 may not update at all, and fused AdamW misreads a sliced parameter.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -37,15 +38,30 @@ def _allows_fusion(optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return False
     if any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"])):
         return False
+    meshes = set()
     for parameter in group["params"]:
-        if parameter.grad is None:
+        if (gradient := parameter.grad) is None:
             continue
-        moments = (value for key, value in optimizer.state.get(parameter, {}).items() if key != "step")
+        moments = [value for key, value in optimizer.state.get(parameter, {}).items() if key != "step"]
+        tensors = [parameter, gradient, *moments]
+        mesh = parameter.device_mesh if _is_sharded(parameter) else None
+        if mesh is not None:
+            if not all(_is_sharded(each) and each.placements == parameter.placements for each in tensors):
+                return False
+            with torch.no_grad():
+                tensors = [each.to_local() for each in tensors]
+        meshes.add(mesh)
         # The kernel checks no shapes, and would run past the end of moments that were loaded for another model.
-        tensors = (parameter, parameter.grad, *moments)
-        if not all(_is_dense_float32(tensor) and tensor.shape == parameter.shape for tensor in tensors):
-            return False
-    return True
+        shape = tensors[0].shape
+        for tensor in tensors:
+            if not (_is_dense_float32(tensor) and tensor.shape == shape):
+                return False
+    return len(meshes) <= 1  # one call takes the whole group
+
+
+def _is_sharded(tensor: object) -> bool:
+    loaded = sys.modules.get("torch.distributed.tensor")  # importing it would cost every job a second
+    return loaded is not None and type(tensor) is loaded.DTensor
 
 
 def _is_dense_float32(tensor: Any) -> bool:

@@ -40,6 +40,8 @@ class Needs:
     """Whether parameters may be unfrozen, and added to the optimizer, after set-up, as fine-tuning callbacks do."""
     partitions_state: bool = False
     """Weights or optimizer state are spread over the ranks, so only ``strategy.state`` can read and write them."""
+    fuses_shards: bool = False
+    """Though the state is partitioned, default Adam and AdamW may update it with torch's fused kernel."""
     forward_communicates: bool = False
     """Forward gathers parameters, so all ranks must run equally many forwards, in evaluation too."""
     inference_mode: bool = True

@@ -180,7 +180,7 @@ class Stepper:
             loss = None if closure is None else closure()
             self.finish(optimizer)
             before_step()
-            if engine.plan.fused_optimizer:
+            if engine.plan.fused_optimizer and engine.gradients.are_on_parameters:
                 fused.extend(fusion.fuse(optimizer))
             # LBFGS steers by the loss, so ranks that saw different ones would take different paths.
             if isinstance(optimizer, LBFGS) and loss is not None:

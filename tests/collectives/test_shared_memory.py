@@ -38,6 +38,14 @@ def compare_with_one_process(strategy):
                 shared.all_reduce(own, op)
                 assert torch.equal(own, expected), (size, dtype, op)
             assert torch.equal(shared.all_gather(parts[strategy.rank]), torch.stack(parts))
+            rows = torch.zeros(strategy.world_size, size, dtype=dtype)
+            rows[strategy.rank] = parts[strategy.rank]
+            shared.all_gather(rows[strategy.rank], rows.view(-1))
+            assert torch.equal(rows, torch.stack(parts))
+            rows = torch.stack([parts[(strategy.rank + 2 * chunk) % len(parts)] for chunk in ranks])
+            shared.reduce_scatter(rows.view(-1), rows[strategy.rank])
+            chunks = [parts[(rank + 2 * strategy.rank) % len(parts)] for rank in ranks]
+            assert torch.equal(rows[strategy.rank], sum(chunks[1:], chunks[0])), (size, dtype)
             own = parts[strategy.rank].clone()
             shared.broadcast(own, 1)
             assert torch.equal(own, parts[1])

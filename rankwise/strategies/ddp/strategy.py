@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.collectives.shared_memory_hook import BucketAverager
+from rankwise.collectives.shared_shards import shared_memory_of
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
@@ -28,6 +29,7 @@ from rankwise.strategies.refusals import unused_parameters_error
 
 _SET_BY_THE_PLAN = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
 _WRAPPER_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _SET_BY_THE_PLAN
+_BUCKET_OPTIONS = {"bucket_cap_mb", "bucket_cap_mb_list"}
 
 
 class DDP(Strategy):
@@ -80,6 +82,9 @@ class DDP(Strategy):
         self._outside_reducer += strangers
         find_unused = len(self.optimizers) > 1 if self.find_unused_parameters is None else self.find_unused_parameters
         options = {"gradient_as_bucket_view": True, "find_unused_parameters": find_unused, **self.wrapper_options}
+        has_chosen = self.comm_hook is not None or bool(_BUCKET_OPTIONS & options.keys())
+        if self.device.type == "cpu" and self.topology.num_nodes > 1 and not has_chosen:
+            options["bucket_cap_mb"] = _bucket_mib(module)
         wrapper = DistributedDataParallel(module, **options)
         # Backward, not forward, arms the reducer: a step may hold several of either, or call submodules directly.
         wrapper.require_backward_grad_sync = False
@@ -110,7 +115,7 @@ class DDP(Strategy):
 
     @property
     def _shared_memory(self) -> SharedMemory | None:
-        return getattr(self.collective, "shared", None) if self.device.type == "cpu" else None
+        return shared_memory_of(self.collective)
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -203,3 +208,9 @@ class DDP(Strategy):
             for parameter in self.module.parameters():
                 if parameter.grad is not None:  # a view keeps its bucket on the device even after module.cpu()
                     parameter.grad = parameter.grad.data
+
+
+def _bucket_mib(module: nn.Module) -> int:
+    """The link idles until a bucket is full, and torch's default of 25 MiB holds the whole of a small model."""
+    total = sum(each.nbytes for each in module.parameters() if each.requires_grad and not nn.parameter.is_lazy(each))
+    return min(max(total // 2**20 // 16, 1), 25)

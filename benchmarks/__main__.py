@@ -1,25 +1,43 @@
 """rankwise beside stock Lightning, Fabric, Accelerate and hand-written loops. Prints Markdown."""
 
 import argparse
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import correlation
 
 from benchmarks import running
+from benchmarks.nodes import ISOLATED
 from benchmarks.report import Targets, chart, table
 
-TRAINER_TARGETS = {"logging": 0.20, "wide": 0.55, "transformer": 0.90}
+TRAINER_TARGETS = {"logging": 0.10, "wide": 0.42, "transformer": 0.80}
+# Accelerate runs FSDP on accelerators only.
+SHARDED = {"fsdp": ["hand-written", "rankwise"], "deepspeed_stage_3": ["hand-written", "Accelerate", "rankwise"]}
 
 
 def steps(args: argparse.Namespace, targets: Targets) -> str:
-    samples = running.step_times("ddp", list(TRAINER_TARGETS), args.rounds)
+    samples = running.step_times("ddp", args.only or list(TRAINER_TARGETS), args.rounds)
     chart(samples, args.chart)
-    for workload, at_most in TRAINER_TARGETS.items():
-        targets.add(f"Trainer, {workload}", samples[workload], "rankwise Trainer", ["Lightning"], at_most)
     for workload, column in samples.items():
-        others = ["hand-written DDP", "Fabric", "Accelerate"]
-        targets.add(f"plain loop, {workload}", column, "rankwise plain loop", others, 1.0)
+        targets.add(f"Trainer, {workload}", column, "rankwise Trainer", ["Lightning"], TRAINER_TARGETS[workload])
+    if column := samples.get("transformer"):
+        targets.add("Trainer, transformer", column, "rankwise Trainer", ["no communication, fused=True"], 1.05)
+    for workload, column in samples.items():
+        others, at_most = ["hand-written DDP", "Fabric", "Accelerate"], 0.9 if workload == "transformer" else 1.0
+        targets.add(f"plain loop, {workload}", column, "rankwise plain loop", others, at_most)
     return table("ms a step", samples)
+
+
+def variation(args: argparse.Namespace, targets: Targets) -> str:
+    figures = running.run("benchmarks.variation", [str(8 * args.rounds), "OUT"], [{}])
+    times, *_, yardsticks = figures.values()
+    order = sorted(range(len(times)), key=times.__getitem__)
+    chosen = {"fastest fit": order[0], "median fit": order[len(order) // 2], "slowest fit": order[-1]}
+    columns = {title: {name: [each[fit]] for name, each in figures.items()} for title, fit in chosen.items()}
+    return (
+        f"{table('ms', columns)}\nCorrelation of the step with the fixed loop: {correlation(times, yardsticks):.2f}\n"
+    )
 
 
 def _round_by_round(what: str, ours: list[float], theirs: list[float]) -> str:
@@ -39,11 +57,33 @@ def plain(args: argparse.Namespace, targets: Targets) -> str:
 
 
 def engines(args: argparse.Namespace, targets: Targets) -> str:
-    names = ["deepspeed_stage_3", "fsdp", *(["horovod"] if find_spec("horovod") else [])]
-    samples = {name: running.step_times(name, ["transformer"], args.rounds)["transformer"] for name in names}
+    pair = ["hand-written", "rankwise"]
+    samples = {name: running.step_times_apart(name, pair, "transformer", args.rounds) for name in SHARDED}
+    if find_spec("horovod"):
+        samples["horovod"] = running.step_times("horovod", ["transformer"], args.rounds)["transformer"]
     for name, column in samples.items():
         targets.add(f"{name}, transformer", column, "rankwise", ["hand-written"], 1.05)
-    return table("ms a step", samples) + ("" if "horovod" in names else "\nHorovod is not installed: not measured.\n")
+    return table("ms a step", samples) + ("" if "horovod" in samples else "\nHorovod is not installed: not measured.\n")
+
+
+def pretrained(args: argparse.Namespace, targets: Targets) -> str:
+    tables = []
+    for engine, contenders in SHARDED.items():
+        column = running.step_times_apart(engine, contenders, "distilgpt2", args.rounds)
+        targets.add(f"{engine}, distilgpt2", column, "rankwise", contenders[:-1], 0.9)
+        tables.append(table("ms a step", {engine: column}))
+    return "\n".join(tables)
+
+
+def nodes(args: argparse.Namespace, targets: Targets) -> str:
+    if subprocess.run([*ISOLATED, "tc", "-Version"], capture_output=True, check=False).returncode:
+        return "This needs iproute2, and the right to make network namespaces: not measured.\n"
+    samples = running.run(
+        "benchmarks.nodes", [str(args.rounds), "OUT", *(args.only or TRAINER_TARGETS)], [{}], ISOLATED
+    )
+    for workload, column in samples.items():
+        targets.add(f"two nodes at 1 Gbit/s, {workload}", column, "rankwise Trainer", ["Lightning"], 0.8)
+    return table("ms a step", samples)
 
 
 def launch(args: argparse.Namespace, targets: Targets) -> str:
@@ -79,13 +119,17 @@ def gpu(args: argparse.Namespace, targets: Targets) -> str:
     return table(f"{args.workload}, world size {cards}", {"ms a step": times, running.PEAK_MEMORY: peaks})
 
 
-PARTS = {part.__name__: part for part in (steps, phases, plain, engines, launch, pause, memory, gpu)}
+PARTS = {
+    part.__name__: part
+    for part in (steps, variation, phases, plain, engines, pretrained, nodes, launch, pause, memory, gpu)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all but gpu)")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", action="append", choices=TRAINER_TARGETS, help="a workload for steps and nodes")
     parser.add_argument("--chart", type=Path, default=Path("runs/performance.png"))
     parser.add_argument("--cards", type=int, help="how many GPUs the gpu part uses (default: all)")
     parser.add_argument("--workload", choices=["gpt2", "rehearsal"], default="gpt2", help="the gpu part's model")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import lightning
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
 import rankwise
-from benchmarks.workloads import Stopwatch, Workload, loss_of
+from benchmarks.workloads import Stopwatch, Workload
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -31,6 +32,8 @@ def timed(
     watch = Stopwatch(workload)
     for batch in batches:
         watch.tick()
+        if watch.has_stopped:
+            break
         loss = step(batch).detach()
         for index in range(workload.metrics if reduce else 0):
             reduce(loss + index)
@@ -39,7 +42,7 @@ def timed(
 
 def through(workload: Workload, model: Any, optimizer: Any, batches: Any, backward: Any, reduce: Any) -> float:
     def step(batch: Tensor) -> Tensor:
-        loss = loss_of(model(batch))
+        loss = workload.loss(model(batch))
         backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -71,7 +74,7 @@ def hand_fsdp(workload: Workload) -> float:
     from torch.distributed.fsdp import fully_shard
 
     model = workload.model()
-    for part in (*model.children(), model):
+    for part in (*workload.blocks(model), model):
         fully_shard(part)
     return by_hand(workload, model, AdamW(model.parameters()))
 
@@ -83,16 +86,20 @@ def hand_horovod(workload: Workload) -> float:
     return by_hand(workload, model, hvd.DistributedOptimizer(AdamW(model.parameters()), model.named_parameters()))
 
 
-def hand_deepspeed(workload: Workload) -> float:
+def load_deepspeed() -> ModuleType:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as rankwise does, so that nothing is compiled
+    return deepspeed
+
+
+def hand_deepspeed(workload: Workload) -> float:
     model = workload.model()
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": {"stage": 3}}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=AdamW(model.parameters()), config=config)
+    engine, *_ = load_deepspeed().initialize(model=model, optimizer=AdamW(model.parameters()), config=config)
 
     def step(batch: Tensor) -> Tensor:
-        loss = loss_of(engine(batch))
+        loss = workload.loss(engine(batch))
         engine.backward(loss)
         engine.step()
         return loss
@@ -122,11 +129,26 @@ def accelerate(workload: Workload) -> float:
     return through(workload, model, optimizer, batches, library.backward, partial(library.reduce, reduction="mean"))
 
 
+def accelerate_zero(workload: Workload) -> float:
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    deepspeed = load_deepspeed()
+    library, module = (
+        Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False)),
+        workload.model(),
+    )
+    library.state.deepspeed_plugin.deepspeed_config["gradient_clipping"] = 0
+    model, optimizer, batches = library.prepare(module, AdamW(module.parameters()), workload.loader(ranks()))
+    if not isinstance(model, deepspeed.DeepSpeedEngine):
+        raise RuntimeError("Accelerate did not hand the model to DeepSpeed, so its time would not be comparable.")
+    return through(workload, model, optimizer, batches, library.backward, None)
+
+
 def plain_loop(strategy: rankwise.Strategy, workload: Workload) -> float:
     model, optimizer = strategy.setup(workload.model, lambda model: AdamW(model.parameters()))
 
     def step(batch: Tensor) -> Tensor:
-        loss = loss_of(model(batch))
+        loss = workload.loss(model(batch))
         strategy.backward(loss)
         strategy.step(optimizer)
         return loss
@@ -147,7 +169,7 @@ class Task(lightning.LightningModule):
 
     def training_step(self, batch: Tensor) -> Tensor:
         self.watch.tick()
-        loss = loss_of(self.model(batch))
+        loss = self.workload.loss(self.model(batch))
         for index in range(self.workload.metrics):
             self.log(f"metric{index}", loss + index, sync_dist=True)
         return loss
@@ -158,7 +180,9 @@ class Task(lightning.LightningModule):
 
 def trainer(workload: Workload, make: Any, fused: bool | None = None, **flags: Any) -> float:
     task = Task(workload, fused)
-    flags |= {"accelerator": accelerator(workload), "devices": ranks(), "precision": workload.precision}
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    flags |= {"devices": devices, "num_nodes": ranks() // devices}
+    flags |= {"accelerator": accelerator(workload), "precision": workload.precision}
     make(strategy="ddp", max_epochs=1, **QUIET, **flags).fit(task, workload.loader(ranks()))
     return task.watch.milliseconds
 
@@ -182,7 +206,12 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
         "rankwise plain loop": plain,
     },
     "plain": {"hand-written DDP": hand_ddp, "rankwise plain loop": plain},
-    "deepspeed_stage_3": {"hand-written": hand_deepspeed, "rankwise": partial(plain, strategy="deepspeed_stage_3")},
+    "deepspeed_stage_3": {
+        "hand-written": hand_deepspeed,
+        "Accelerate": accelerate_zero,
+        "rankwise": partial(plain, strategy="deepspeed_stage_3"),
+    },
     "fsdp": {"hand-written": hand_fsdp, "rankwise": partial(plain, strategy="fsdp")},
+    "nodes": {name: LIGHTNING[name] for name in ("Lightning", "rankwise Trainer")},
     "gpu": LIGHTNING,
 }

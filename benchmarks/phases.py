@@ -13,7 +13,7 @@ import lightning
 import rankwise
 from benchmarks.contenders import QUIET, Task
 from benchmarks.running import Samples, in_turn
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 WORKLOAD = WORKLOADS["transformer"]
 TRAINERS = {"Lightning": lightning.Trainer, "rankwise": rankwise.Trainer}
@@ -27,7 +27,7 @@ class Phased(Task):
 
     def _end(self, phase: str) -> None:
         now = time.perf_counter()
-        if self.trainer.fit_loop.epoch_loop.batch_idx > WARM_UP_STEPS:
+        if self.trainer.fit_loop.epoch_loop.batch_idx > WORKLOAD.warm_up:
             self.seconds[phase] += now - self._since
         self._since = now
 

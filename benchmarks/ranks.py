@@ -1,6 +1,6 @@
 """The program that each rank of a step benchmark runs: ``ranks.py GROUP ROUNDS OUT WORKLOAD...``.
 
-All contenders take turns in the same processes.
+All contenders of the group take turns in the same processes. A GROUP such as "fsdp/rankwise" names a single one.
 """
 
 import gc
@@ -61,7 +61,9 @@ def main(group: str, rounds: str, out: str, *workloads: str) -> None:
     rankwise.connect(strategy="ddp", accelerator="cuda" if group == "gpu" else "cpu").launch(rankwise.Strategy.barrier)
     if not dist.is_initialized():  # a job of one rank leaves no group behind
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    take_turns(contenders.GROUPS[group], int(rounds), out, list(workloads))
+    group, _, only = group.partition("/")
+    chosen = {name: each for name, each in contenders.GROUPS[group].items() if only in ("", name)}
+    take_turns(chosen, int(rounds), out, list(workloads))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ def chart(samples: Samples, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
-    for axes, (workload, column) in zip(figure.subplots(1, len(samples), sharey=True), samples.items(), strict=True):
+    panels = figure.subplots(1, len(samples), sharey=True, squeeze=False)[0]
+    for axes, (workload, column) in zip(panels, samples.items(), strict=True):
         middles = [median(values) for values in column.values()]
         below = [median(values) - min(values) for values in column.values()]
         above = [max(values) - median(values) for values in column.values()]

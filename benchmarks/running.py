@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +27,19 @@ def in_turn(contenders: Iterable[str], round_: int) -> list[str]:
     return names[first:] + names[:first]
 
 
-def _run(module: str, arguments: list[str], rank_variables: list[dict[str, str]]) -> Any:
-    """Run one process for each set of variables. The argument "OUT" becomes the file whose JSON is returned."""
+def run(module: str, arguments: list[str], rank_variables: list[dict[str, str]], *prefixes: list[str]) -> Any:
+    """Run one process for each set of variables. The argument "OUT" becomes the file whose JSON is returned.
+
+    ``prefixes`` are commands, one a process, that run the rest of its command line.
+    """
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         out = Path(folder, "result.json")
         command = [sys.executable, "-m", module, *(str(out) if each == "OUT" else each for each in arguments)]
         path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
         env = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
         processes = [
-            subprocess.Popen(command, env=env | variables, cwd=folder, stdout=log, stderr=log)
-            for variables in rank_variables
+            subprocess.Popen([*prefix, *command], env=env | variables, cwd=folder, stdout=log, stderr=log)
+            for variables, prefix in zip_longest(rank_variables, prefixes, fillvalue=())
         ]
         try:
             failed = any(process.wait() for process in processes)
@@ -48,24 +52,37 @@ def _run(module: str, arguments: list[str], rank_variables: list[dict[str, str]]
         return json.loads(out.read_text())
 
 
+def thread_variables(ranks: int) -> dict[str, str]:
+    return {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
+
+
 def step_times(group: str, workloads: list[str], rounds: int, ranks: int = 2) -> Samples:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
+    threads = thread_variables(ranks)
     shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     variables = [
         threads | {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         for rank in range(ranks)
     ]
-    samples: Samples = _run(
+    samples: Samples = run(
         "benchmarks.ranks", [group, str(rounds), "OUT", *workloads], [threads] if group == "horovod" else variables
     )
     return samples
 
 
+def step_times_apart(group: str, contenders: list[str], workload: str, rounds: int) -> dict[str, list[float]]:
+    """In fresh processes for each turn, for engines that leave settings of their own in a process."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for round_ in range(rounds):
+        for name in in_turn(contenders, round_):
+            times[name] += step_times(f"{group}/{name}", [workload], 1)[workload][name]
+    return times
+
+
 def _script(library: str, layers: int, variables: dict[str, str], **flags: Any) -> dict[str, float]:
     start = time.time()
-    result = _run("benchmarks.script", [library.lower(), str(layers), json.dumps(flags), "OUT"], [variables])
+    result = run("benchmarks.script", [library.lower(), str(layers), json.dumps(flags), "OUT"], [variables])
     return {"first_step": result["first_step"] - start, "whole": time.time() - start, "peak": result["peak_mib"]}
 
 
@@ -99,5 +116,5 @@ def peak_memory() -> Samples:
 
 def samples_of(program: str, rounds: int) -> Samples:
     """From a program that starts its own ranks."""
-    samples: Samples = _run(f"benchmarks.{program}", [str(rounds), "OUT"], [{}])
+    samples: Samples = run(f"benchmarks.{program}", [str(rounds), "OUT"], [{}])
     return samples

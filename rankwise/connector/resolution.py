@@ -76,7 +76,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
         and layout.topology.world_size > 1
         and accelerator.name in ("cpu", "cuda")
         and precision.dtype is None
-        and not strategy.needs.partitions_state,
+        and (strategy.needs.fuses_shards or not strategy.needs.partitions_state),
         threads=threads_per_rank(env, layout, cores=machine.cores, already_set=machine.threads_are_set),
         remote=remote,
         layout=layout,

@@ -33,6 +33,8 @@ class Gradients:
     """Backward communicates even while accumulating, so no rank can sit one out."""
     edits_while_accumulating = True
     """``edit`` between the backward passes of a step costs neither memory nor communication."""
+    are_on_parameters = True
+    """The optimizer finds them in ``parameter.grad``. If not, the engine hands it slices, and fuses those itself."""
 
     def __init__(self, group: Collective | None = None) -> None:
         self.group = group

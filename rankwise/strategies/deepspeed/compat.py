@@ -19,6 +19,8 @@ BORROWED = Borrowed(
         "deepspeed:DeepSpeedEngine": """_forward_prologue _forward_epilogue _backward_prologue _backward_epilogue
             _running_engine_backward""",
         "deepspeed.comm.torch": "_needs_cpu_staging",
+        "deepspeed.comm.comm": "cdb",
+        "deepspeed.comm.torch:TorchBackend": "all_gather_function reduce_scatter_function",
         "deepspeed.ops": "__compatible_ops__",
         "deepspeed.utils.groups": "_WORLD_GROUP _ZERO_PARAM_INTRA_PARALLEL_GROUP _ALL_TO_ALL_GROUP",
         "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter",

@@ -24,6 +24,7 @@ class ZeroGradients(Gradients):
     """
 
     edits_while_accumulating = False
+    are_on_parameters = False
 
     def __init__(self, partitions: Partitions, arrivals: Arrivals, collective: Collective, stage: int) -> None:
         super().__init__(collective)

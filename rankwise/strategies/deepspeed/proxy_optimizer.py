@@ -16,6 +16,7 @@ from rankwise.checkpoints.state import Moments, group_of, place_moments
 from rankwise.collectives import Collective
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.errors import CheckpointError, ConfigurationError
+from rankwise.strategies import fusion
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
 
@@ -41,6 +42,7 @@ class ProxyOptimizer(Optimizer):
         super().__init__(parameters, {"lr": optimizer.param_groups[0].get("lr", 0.0)})
         self.optimizer = optimizer
         self.step_options: dict[str, Any] = {}
+        self.fuses = False
         self._collective, self._step_guard = collective, guard
         self._moments: dict[Tensor, Moments] = {parameter: {} for parameter in parameters}
         self._stepping = False
@@ -84,10 +86,12 @@ class ProxyOptimizer(Optimizer):
         for group, parameters in zip(optimizer.param_groups, owners, strict=True):
             group["params"] = [slices[parameter] for parameter in parameters if parameter in slices]
         optimizer.state, outside, self._stepping = state, optimizer.state, True
+        fused = fusion.fuse(optimizer) if self.fuses else []
         try:
             with self._step_guard:
                 optimizer.step(**self.step_options)
         finally:
+            fusion.unfuse(fused)
             optimizer.state, self._stepping = outside, False
             for group, parameters in zip(optimizer.param_groups, owners, strict=True):
                 group["params"] = parameters

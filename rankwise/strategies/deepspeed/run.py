@@ -35,6 +35,7 @@ from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
 from rankwise.strategies.deepspeed.settings import ZERO, Settings
 from rankwise.strategies.deepspeed.state import HeldModel, ZeroState
 from rankwise.strategies.deepspeed.state_dicts import StateDicts
+from rankwise.strategies.deepspeed.transport import use_shared_memory
 from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.mapped_weights import weights_on_cpu
@@ -110,6 +111,7 @@ class ZeroRun:
         if self._stage == 3:
             changes.unhook_layers_without_parameters()
             empty_guard.install(module)
+        self._leave_shared_memory = use_shared_memory(collective)
 
     def _take_over_gathering(self, routes: Routes) -> Gathering:
         module, offload = self._module, getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)
@@ -176,12 +178,12 @@ class ZeroRun:
             parameter.requires_grad and not proxy.holds(parameter) for parameter in parameters_of(proxy.optimizer)
         )
 
-    def step(self, options: dict[str, Any]) -> None:
+    def step(self, options: dict[str, Any], *, fuse: bool) -> None:
         assert self.gradients is not None and self.proxy is not None
         if self.gradients.pending:
             self.gradients.expose(False)
             self._edits.before_step(self._gathering)
-            self.proxy.step_options = options
+            self.proxy.step_options, self.proxy.fuses = options, fuse
             self.engine.step()
             self._edits.after_step()
             if self._gathering is not None:
@@ -191,6 +193,7 @@ class ZeroRun:
     def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
         """Leave ordinary parameters, and return the state that can still be saved. Whole, they may fit only the CPU."""
         module, proxy = self._module, self.proxy
+        self._leave_shared_memory()
         if self.gradients is not None:
             self.gradients.close()
         restore_classes(module.parameters())

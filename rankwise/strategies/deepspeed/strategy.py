@@ -59,6 +59,7 @@ class DeepSpeed(Strategy):
         plugin_accelerators=False,
         packages=(Package(name="deepspeed", minimum="0.20.3", install="pip install 'rankwise[deepspeed]'"),),
         several_optimizers=False,
+        fuses_shards=True,
     )
     _run: ZeroRun | None = None
     _reducer: Any = None
@@ -304,7 +305,7 @@ class DeepSpeed(Strategy):
         if self._run is None:
             return super().optimizer_step(optimizer, clipped, **kwargs)
         loss = clipped()
-        self._run.step(kwargs)
+        self._run.step(kwargs, fuse=self.plan.fused_optimizer)
         return loss
 
 

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
+from rankwise.collectives.shared_shards import SharedAllGather, SharedReduceScatter, shared_memory_of
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import replicas
 from rankwise.strategies.fsdp import parameters
@@ -134,7 +136,10 @@ class ShardedModel:
             parameter.data = parameter.data.to(self._collective.device).contiguous()
         replicas.broadcast_tensors(self._collective, originals)
         self._replicated.update(_of_rarer_dtypes([each for each in originals if each not in self._replicated]))
-        fully_shard(unit, ignored_params=self._replicated, **options)
+        sharded: Any = fully_shard(unit, ignored_params=self._replicated, **options)
+        if (shared := shared_memory_of(self._collective)) and options["mesh"].shape == (self._collective.size,):
+            sharded.set_custom_all_gather(SharedAllGather(shared, dist.all_gather_into_tensor))
+            sharded.set_custom_reduce_scatter(SharedReduceScatter(shared, dist.reduce_scatter_tensor))
         for parameter in originals:
             if parameter not in self._replicated:
                 parameter.data = torch.empty(0, dtype=parameter.dtype, device="cpu")

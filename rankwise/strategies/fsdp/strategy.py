@@ -62,7 +62,13 @@ class FSDP(Strategy):
         **options: The options of every strategy.
     """
 
-    needs = Needs(distributed_type="fsdp", partitions_state=True, forward_communicates=True, inference_mode=False)
+    needs = Needs(
+        distributed_type="fsdp",
+        partitions_state=True,
+        fuses_shards=True,
+        forward_communicates=True,
+        inference_mode=False,
+    )
 
     def __init__(
         self,

@@ -54,6 +54,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     return leaves_in(value, lambda leaf: isinstance(leaf, Tensor))
 
 
+def without_mesh(tensor: Tensor) -> Tensor:
+    """A ``DTensor`` that every rank holds whole, as a vocabulary-parallel loss is, as an ordinary tensor."""
+    spread: Any = tensor
+    is_whole = hasattr(type(tensor), "placements") and all(each.is_replicate() for each in spread.placements)
+    return spread.to_local() if is_whole else tensor
+
+
 def copy_to_cpu(tensor: Tensor) -> Tensor:
     """Always a copy, so that it keeps no gathered buffer alive and does not follow later steps."""
     return tensor.detach().to("cpu", copy=True)

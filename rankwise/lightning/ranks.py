@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
@@ -48,6 +49,17 @@ class RankBridge:
     @property
     def plan(self) -> Plan:
         return self.core.plan
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.core.mesh
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """``ModelParallelStrategy``'s name. Libraries test for the attribute, so other strategies lack it."""
+        if not self.core.uses_mesh:
+            raise AttributeError("device_mesh")
+        return self.core.mesh
 
     @property
     def strategy_name(self) -> str:

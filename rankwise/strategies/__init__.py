@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from rankwise.strategies.ddp2 import DDP2, DP
     from rankwise.strategies.deepspeed import DeepSpeed
     from rankwise.strategies.fairscale import FairScale
-    from rankwise.strategies.fsdp import FSDP
+    from rankwise.strategies.fsdp import FSDP, ModelParallel
     from rankwise.strategies.horovod import Horovod
+    from rankwise.strategies.mesh import MeshStrategy
     from rankwise.strategies.single_device import SingleDevice
     from rankwise.strategies.xla import XLA, SingleXLA
 
@@ -29,6 +30,8 @@ __all__ = [
     "DeepSpeed",
     "FairScale",
     "Horovod",
+    "MeshStrategy",
+    "ModelParallel",
     "Needs",
     "Package",
     "SingleDevice",
@@ -45,6 +48,8 @@ _HOMES = {
     "FSDP": "fsdp",
     "FairScale": "fairscale",
     "Horovod": "horovod",
+    "MeshStrategy": "mesh",
+    "ModelParallel": "fsdp",
     "SingleDevice": "single_device",
     "SingleXLA": "xla",
     "XLA": "xla",

@@ -227,8 +227,12 @@ class TweakedDDP(DDPStrategy):
     pass
 
 
-@pytest.mark.parametrize("kind", [TweakedDDP, ModelParallelStrategy])
-def test_subclasses_and_strategies_without_a_counterpart_pass_through(kind):
+class TweakedModelParallel(ModelParallelStrategy):
+    pass
+
+
+@pytest.mark.parametrize("kind", [TweakedDDP, TweakedModelParallel])
+def test_subclasses_pass_through(kind):
     strategy = kind()
     assert build(strategy).strategy is strategy
 

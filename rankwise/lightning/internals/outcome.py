@@ -9,6 +9,7 @@ from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 
+from rankwise.checkpoints.state import PartitionedState
 from rankwise.containers import map_tensors
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
@@ -54,9 +55,17 @@ class Outcome:
                 "optimizer_states": [trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             }
-        if trainer.local_rank != 0:
-            return None
+        state, reports = cast(Any, trainer.strategy).core.released_state(module), trainer.local_rank == 0
+        is_split, is_changed = isinstance(state, PartitionedState), fitted or bool(trainer.ckpt_path)
         rebuilt = shapes_of(module) != shapes_before
+        weights = state.weights(keep=reports) if is_changed and not rebuilt and (reports or is_split) else None
+        if rebuilt and is_split and is_changed:
+            rank_zero_warn(
+                "The layers that the ranks have built stay split over them, so the calling process gets no weights. "
+                "Load them from a checkpoint, build the layers in __init__, or use the default launcher."
+            )
+        if not reports:
+            return None
         return cls(
             result=result,
             tuned=tuner.results_of(trainer, namespace),
@@ -64,8 +73,8 @@ class Outcome:
             state=trainer.state,
             should_stop=trainer.should_stop,
             ckpt_path=trainer.ckpt_path,
-            weights=module.state_dict() if (fitted or trainer.ckpt_path) and not rebuilt else None,
-            members={name: vars(module)[name] for name in _MEMBERS} if rebuilt else None,
+            weights=weights,
+            members={name: vars(module)[name] for name in _MEMBERS} if rebuilt and not is_split else None,
             training_state=training_state,
             progress={name: getattr(trainer, name).state_dict() for name in _LOOPS},
             callbacks={callback.state_key: _state_of(callback) for callback in trainer.callbacks},

@@ -92,6 +92,7 @@ def _translator(namespace: Namespace, strategy: Any) -> Callable[[Any, Choices, 
         "DDPStrategy": _ddp,
         "DeepSpeedStrategy": _deepspeed,
         "FSDPStrategy": _fsdp,
+        "ModelParallelStrategy": _model_parallel,
         "SingleDeviceStrategy": lambda *_: "single_device",
         "SingleDeviceXLAStrategy": lambda given, *_: strategies.SingleXLA(debug=given.debug),
         "XLAStrategy": _xla,
@@ -186,6 +187,15 @@ def _fsdp(given: Any, choices: Choices, source: str) -> Any:
     elif given._state_dict_type != "full":
         raise _refusal(given, "state_dict_type", given._state_dict_type, "it is neither 'full' nor 'sharded'.")
     return strategies.FSDP(cpu_offload=given.cpu_offload.offload_params, **options)
+
+
+def _model_parallel(given: Any, choices: Choices, source: str) -> Any:
+    if not given._save_distributed_checkpoint:
+        choices.claim("checkpoint_format", "single", source)
+    elif choices.get("checkpoint_format") is None:  # True is its default, so it cannot be told from a choice
+        choices.claim("checkpoint_format", "sharded", source)
+    sizes = {"data_parallel": given._data_parallel_size, "tensor_parallel": given._tensor_parallel_size}
+    return strategies.ModelParallel(**{name: size for name, size in sizes.items() if size != "auto"})
 
 
 def _fsdp_dtypes(given: Any) -> dict[str, Any]:

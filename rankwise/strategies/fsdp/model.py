@@ -27,6 +27,7 @@ from rankwise.strategies.fsdp.compat import ModuleChanges
 from rankwise.strategies.fsdp.module_guards import ModuleGuards
 from rankwise.strategies.fsdp.root import Passes, Root, without_views
 from rankwise.strategies.fsdp.shards import whole
+from rankwise.strategies.fsdp.tensor_parallel import SplitLayers
 from rankwise.strategies.mapped_weights import weights_on_cpu
 from rankwise.strategies.parameter_classes import restore_classes
 from rankwise.strategies.placement import move_all_but_parameters
@@ -42,6 +43,7 @@ class ShardedModel:
         materialise: Gives a module's own meta tensors their values.
         unit_options: Arguments of ``fully_shard``.
         reshard_root: Free the root's parameters after forward too, though backward needs them first.
+        split_layers: What tensor parallelism splits first.
     """
 
     def __init__(
@@ -55,7 +57,9 @@ class ShardedModel:
         materialise: Callable[[nn.Module], None],
         unit_options: dict[str, Any],
         reshard_root: bool,
+        split_layers: SplitLayers | None = None,
     ) -> None:
+        self._split_layers = split_layers
         self._module, self._collective, self._replicated = module, collective, set(replicated)
         self._places = [
             (owner, name, parameter)
@@ -68,12 +72,13 @@ class ShardedModel:
         move_all_but_parameters(module, collective.device)
         root = Root(module)
         with self._changes.recording(root):
+            if split_layers is not None:
+                split_layers.attach()
             for layer in recomputed:  # in place of torch's wrapper module, which would rename the parameters
                 vars(layer)["forward"] = partial(_recomputed, layer.forward)
             for layer in _children_first(module, set()):
                 materialise(layer)
                 if layer in units:
-                    layer.register_forward_hook(lambda _module, _args, output: without_views(output))
                     self._shard(layer, unit_options)
             self._shard(root, unit_options | {"reshard_after_forward": reshard_root})
             self.guards = ModuleGuards(module)
@@ -136,6 +141,9 @@ class ShardedModel:
             parameter.data = parameter.data.to(self._collective.device).contiguous()
         replicas.broadcast_tensors(self._collective, originals)
         self._replicated.update(_of_rarer_dtypes([each for each in originals if each not in self._replicated]))
+        if self._split_layers is not None:
+            self._split_layers.split(unit, self._replicated)
+        unit.register_forward_hook(lambda _module, _args, output: without_views(output))
         sharded: Any = fully_shard(unit, ignored_params=self._replicated, **options)
         if (shared := shared_memory_of(self._collective)) and options["mesh"].shape == (self._collective.size,):
             sharded.set_custom_all_gather(SharedAllGather(shared, dist.all_gather_into_tensor))

@@ -13,7 +13,7 @@ from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
-from rankwise.strategies.fsdp.shards import fill
+from rankwise.strategies.fsdp.shards import fill, whole
 from rankwise.strategies.fsdp.tensor_guards import WHOLE_WEIGHTS, Guarded
 from rankwise.strategies.parameter_classes import ClassSwap
 
@@ -114,8 +114,8 @@ class EditsInPasses:
             if self._was_edited(gathered, version):
                 if gathered.dtype != each.sharded_param.dtype:
                     raise _lost_edit(entry.name, f"FSDP(param_dtype={gathered.dtype}) shows only a rounded copy there")
-                fill(each.sharded_param, gathered.detach())
-                edited[entry.name] = gathered
+                edited[entry.name] = whole(gathered)  # tensor parallelism leaves it in parts
+                fill(each.sharded_param, edited[entry.name])
             entry.aliases.clear()
         if edited:
             with operation("an edit of sharded weights", sealed=True):

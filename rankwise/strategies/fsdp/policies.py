@@ -39,7 +39,7 @@ def select(policy: Any, root: nn.Module) -> list[nn.Module]:
         _run_recursive_policy(policy, root, picked)
     else:
         picked = [module for module in root.modules() if policy(module)]
-    return list(dict.fromkeys(each for module in picked if module is not root for each in _callable_parts(module)))
+    return list(dict.fromkeys(each for module in picked if module is not root for each in callable_parts(module)))
 
 
 def _run_torch_policy(policy: Any, root: nn.Module) -> list[nn.Module]:
@@ -64,12 +64,12 @@ def _run_recursive_policy(policy: Callable[..., bool], module: nn.Module, picked
     return size
 
 
-def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+def callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     if type(module).forward is not nn.Module.forward:
         yield module
     else:
         for child in module.children():
-            yield from _callable_parts(child)
+            yield from callable_parts(child)
 
 
 def repeated_blocks(module: nn.Module, smallest: int = 0) -> list[nn.Module]:
@@ -84,7 +84,7 @@ def repeated_blocks(module: nn.Module, smallest: int = 0) -> list[nn.Module]:
         elif isinstance(child, nn.Sequential):  # perhaps a whole stage
             blocks += repeated_blocks(child, smallest) or [child]
         else:
-            blocks += _callable_parts(child)
+            blocks += callable_parts(child)
     return list(dict.fromkeys(blocks))
 
 

@@ -31,14 +31,14 @@ class Passes:
         self.on_open: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         """Not called when the pass fails: they may communicate."""
-        self.states = {group: state for state in self._state._state_ctx.all_states for group in _groups_of(state)}
+        self.states = {group: state for state in self._state._state_ctx.all_states for group in groups_of(state)}
         self.groups = list(self.states)
         self.units = {group: state for group, state in self.states.items() if state is not self._state}
         # FSDP keeps the tensors of its first gather for good, so those must not be made under inference_mode.
         for group in self.groups:
             gather([group])
             group._to_sharded()
-        own = {id(each.sharded_param) for group in _groups_of(self._state) for each in group.fsdp_params}
+        own = {id(each.sharded_param) for group in groups_of(self._state) for each in group.fsdp_params}
         for module in root.module.modules():
             if any(id(parameter) in own for parameter in module.parameters()):
                 module.register_forward_pre_hook(self._before_module, prepend=True)
@@ -136,7 +136,7 @@ def without_views(output: Any) -> Any:
     return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
 
 
-def _groups_of(state: Any) -> list[Any]:
+def groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # older versions of torch

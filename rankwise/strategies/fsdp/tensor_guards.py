@@ -70,11 +70,17 @@ def with_mixed_tensors_explained(function: Callable[..., T], /, *args: Any, **kw
     except RuntimeError as error:
         if _MIXED_TENSORS not in str(error):
             raise
+        if "nll_loss" in str(error):
+            raise ConfigurationError(
+                "The logits are split over the tensor-parallel ranks. Compute their cross-entropy inside `with "
+                "torch.distributed.tensor.parallel.loss_parallel():`, or from logits.full_tensor()."
+            ) from error
         raise ConfigurationError(
             "A sharded parameter was used outside the forward of the block that holds it, where a rank has only its "
             f"slice. To read, average or edit weights, do so inside {WHOLE_WEIGHTS}. To compute a loss with it, call "
             "the block itself, leave it out of FSDP(auto_wrap_policy=...), or keep it whole with "
-            "FSDP(ignored_modules=[...]). The traceback above shows the place."
+            "FSDP(ignored_modules=[...]). Under tensor_parallel or sequence_parallel, a split activation that meets an "
+            "ordinary tensor fails so too: call its full_tensor(). The traceback above shows the place."
         ) from error
 
 

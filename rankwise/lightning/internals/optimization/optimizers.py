@@ -80,6 +80,8 @@ def move_state(namespace: Namespace, optimizers: list[Optimizer], device: torch.
 
 
 def move_to_cpu(namespace: Namespace, module: LightningModule, optimizers: list[Optimizer]) -> None:
+    if any(isinstance(each, DTensor) for each in module.parameters()):
+        return  # a model that has split itself stays on its mesh, as under ModelParallelStrategy
     move_state(namespace, optimizers, torch.device("cpu"))
     for parameter in module.cpu().parameters():
         if parameter.grad is not None and parameter.grad._is_view():

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rankwise.containers import leaves_in, map_leaves
+from rankwise.containers import leaves_in, map_leaves, without_mesh
 from rankwise.diagnostics import activity, stacks, wording
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError, RankwiseError, suggest
@@ -312,7 +312,7 @@ def _is_numeric(value: object) -> bool:
 
 def _as_tensor(value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
-        return value
+        return without_mesh(value)
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 

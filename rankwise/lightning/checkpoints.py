@@ -106,7 +106,7 @@ class Checkpoints:
         core = self._core
         if self._state_is_lost:
             return {}
-        state = core.state if core.attached else TrainingState(module)
+        state = core.state if core.attached else core.released_state(module)
         return self._snapshot.weights(state) if self._snapshot else state.weights(keep=core.is_rank_zero)
 
     def optimizer_state(self, module: LightningModule, optimizer: Optimizer) -> dict[str, Any]:
@@ -252,7 +252,7 @@ class Checkpoints:
         elif core.needs.partitions_state and self._awaits_setup:  # the module may have been built in shards
             self._deferred_weights = (checkpoint[layout.WEIGHTS], strict)
         else:
-            self._restorer(TrainingState(module)).weights(checkpoint[layout.WEIGHTS], strict=strict)
+            self._restorer(core.released_state(module)).weights(checkpoint[layout.WEIGHTS], strict=strict)
 
     def load_optimizers(
         self, module: LightningModule, optimizers: list[Optimizer], checkpoint: Mapping[str, Any]

@@ -24,7 +24,6 @@ from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.health.preemption import preemptible
 from rankwise.rank_zero import rank_zero_info
-from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import highest_on_any_rank
 from rankwise.strategies.handle import ModelHandle
 from rankwise.strategies.host import ModelHost
@@ -62,9 +61,8 @@ class Strategy(ModelHost):
                 self._stand_alone(replace(plan.layout, topology=rendezvous.layout.topology), device)
                 if plan.remote:  # torch turns a scaler off when it is made in a caller that lacks the device
                     self.scaler = self._make_scaler()
-                splits_batch = type(self).take_share is not Engine.take_share
                 self.collective = self.open_collective(rendezvous)  # first: data_replica may ask the groups
-                self.context = self.context.joined(self.data_replica, splits_batch=splits_batch)
+                self.context = self.context.joined(self.data_replica, splits_batch=self.splits_batch)
                 self.feed.rebind(self.context)
                 self.joined = True
                 if self.world_size > 1:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.saves import Saves
@@ -173,9 +174,23 @@ class Engine:
         return self.topology.rank == 0
 
     @property
+    def mesh(self) -> DeviceMesh:
+        """The ranks along "data_parallel" and "tensor_parallel", as ``data_replica`` groups them."""
+        return self.context.mesh
+
+    @property
+    def uses_mesh(self) -> bool:
+        """True where the model's code expects ``mesh``, which a LightningModule then gets as ``device_mesh``."""
+        return False
+
+    @property
+    def splits_batch(self) -> bool:
+        return type(self).take_share is not Engine.take_share
+
+    @property
     def replica_group(self) -> Collective:
         """The ranks that hold the same weights. Those that read the same rows and split no batch split the model."""
-        return self.context.data_parallel if type(self).take_share is Engine.take_share else self.collective
+        return self.collective if self.splits_batch else self.context.data_parallel
 
     @property
     def replicas_agree(self) -> bool:
@@ -311,6 +326,10 @@ class Engine:
 
         With ``failed``, other ranks may be gone: do not communicate.
         """
+
+    def released_state(self, module: nn.Module) -> TrainingState:
+        """How to read and write a model that is not attached."""
+        return TrainingState(module)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         """Refuse or warn of an optimizer that this engine would get wrong."""

@@ -51,7 +51,8 @@ class ModelHost(Engine):
             self.optimizers, self.schedulers, self.gradients = [], [], Gradients()
             self.shared_buffers = SharedBuffers(module, self.replica_group, self.context.warn_once)
             if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
-                undo.enter_context(synchronised_batch_norm(module, self.collective))
+                group = self.context.data_parallel if self.uses_mesh else self.collective
+                undo.enter_context(synchronised_batch_norm(module, group))
             with operation("model set-up"):
                 if self.plan.options.check_replicas:
                     compare_structure(self.replica_group, module)

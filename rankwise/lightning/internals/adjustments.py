@@ -20,6 +20,8 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
     if not core.needs.inference_mode:
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             patches.set(loop, "inference_mode", False)
+    if core.uses_mesh:
+        patches.set(trainer.lightning_module, "_device_mesh", core.mesh)
     if core.provides_optimizer:
         optimizers.make_optional(trainer.lightning_module, namespace, patches)
     exchanges.install(trainer, namespace, feed, patches)

@@ -18,21 +18,21 @@ from rankwise.containers import map_tensors
 from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.parameters import users_attributes
 from rankwise.strategies.fsdp.root import gather
-from rankwise.strategies.fsdp.shards import fill, local, spread_like, whole
+from rankwise.strategies.fsdp.shards import count_of_parts, fill, local, spread_like, whole
 from rankwise.strategies.gradients import Gradients, Pieces, dense_values
 
 
 class ShardedGradients(Gradients):
-    def __init__(self, group: Collective, shard_size: int) -> None:
+    def __init__(self, group: Collective) -> None:
         super().__init__(group)
-        self._ranks, self._shard_size = group.size, shard_size
+        self._ranks = group.size
 
     def pieces(self, parameters: Sequence[Tensor]) -> list[Pieces]:
-        slices, replicated = Pieces([], self._shard_size / self._ranks), Pieces([], 1 / self._ranks)
+        found: dict[tuple[int, bool], list[Tensor]] = {}
         for parameter in parameters:
             if parameter.grad is not None and (own := local(dense_values(parameter))).numel():
-                (slices if isinstance(parameter.grad, DTensor) else replicated).tensors.append(own)
-        return [slices, replicated]
+                found.setdefault((count_of_parts(parameter.grad), own.is_cpu), []).append(own)
+        return [Pieces(tensors, parts / self._ranks) for (parts, _), tensors in found.items()]
 
 
 class ShardedState(PartitionedState):

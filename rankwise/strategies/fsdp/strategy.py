@@ -18,29 +18,34 @@ from torch.optim import LBFGS, Adafactor, Optimizer
 
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
+from rankwise.containers import map_tensors
+from rankwise.context import TENSOR_PARALLEL
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 from rankwise.rank_zero import rank_zero_warn
 from rankwise.strategies import replicas
-from rankwise.strategies.base import Strategy
 from rankwise.strategies.engine import MakeOptimizers
-from rankwise.strategies.fsdp import compat, meta, policies
+from rankwise.strategies.fsdp import compat, meta, policies, vocabulary_loss
 from rankwise.strategies.fsdp.backward_passes import BackwardPasses
 from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.parameters import EditsInPasses
 from rankwise.strategies.fsdp.routes import Routes
 from rankwise.strategies.fsdp.side_outputs import SideOutputs
+from rankwise.strategies.fsdp.split_gradients import FirstGradients
 from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState
 from rankwise.strategies.fsdp.tensor_guards import guarded, optimizer_errors_explained, with_mixed_tensors_explained
+from rankwise.strategies.fsdp.tensor_parallel import LayerPlan, SplitLayers, Splitting
 from rankwise.strategies.fsdp.unused import UnusedParameters, refuse_sparse_gradients
+from rankwise.strategies.mesh import MeshStrategy
 from rankwise.strategies.needs import Needs
 from rankwise.strategies.placement import share_timeout
+from rankwise.strategies.random_streams import drawn_by_replica
 from rankwise.strategies.refusals import refuse_optimizers
 
 T = TypeVar("T")
 
 
-class FSDP(Strategy):
+class FSDP(MeshStrategy):
     """Each rank holds a slice of every parameter, gradient and optimizer moment, and gathers a block to compute it.
 
     Args:
@@ -59,6 +64,10 @@ class FSDP(Strategy):
         param_init_fn: Initialises one module's own meta tensors, in place of its ``reset_parameters``.
         find_unused_parameters: Allow ranks to use different parameters of a block, and compare the blocks that they
             call. That costs a small exchange on the host for each block.
+        tensor_parallel: Split layers over this many neighbouring ranks, and shard over the rest.
+        plan: torch's parallel styles, by module name. By default, a Hugging Face model's own plan.
+        sequence_parallel: Split the activations between those layers too, along the sequence.
+        loss_parallel: Compute a Hugging Face language model's loss without gathering its logits.
         **options: The options of every strategy.
     """
 
@@ -85,9 +94,16 @@ class FSDP(Strategy):
         meta_init: bool = False,
         param_init_fn: Callable[[nn.Module], object] | None = None,
         find_unused_parameters: bool = True,
+        tensor_parallel: int | None = None,
+        plan: LayerPlan | None = None,
+        sequence_parallel: bool = False,
+        loss_parallel: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(tensor_parallel=1 if tensor_parallel is None else tensor_parallel, **options)
+        self.splitting = Splitting(
+            tensor_parallel=tensor_parallel, plan=plan, sequence_parallel=sequence_parallel, loss_parallel=loss_parallel
+        )
         self.auto_wrap_policy = auto_wrap_policy
         self.activation_checkpointing_policy = activation_checkpointing_policy
         self.cpu_offload, self.hybrid, self.shard_size = cpu_offload, hybrid, shard_size
@@ -120,10 +136,12 @@ class FSDP(Strategy):
             policies.check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
 
     def check(self, plan: Plan) -> None:
-        if self.shard_size is not None and plan.world_size % self.shard_size:
+        super().check(plan)
+        ranks = plan.world_size // self.tensor_parallel
+        if self.shard_size is not None and ranks % self.shard_size:
             raise ConfigurationError(
-                f"FSDP(shard_size={self.shard_size}) does not divide the job's {plan.world_size} ranks into equal "
-                "groups. Pass a number that does."
+                f"FSDP(shard_size={self.shard_size}) does not divide the job's {ranks} ranks into equal groups"
+                f"{', counting each tensor-parallel group once' * (ranks < plan.world_size)}. Pass a number that does."
             )
         computed_in = plan.parts.precision.compute_dtype
         if self.param_dtype not in (None, computed_in):
@@ -133,13 +151,15 @@ class FSDP(Strategy):
             )
 
     def notes(self) -> dict[str, str]:
-        size = self._group_size
-        copies = f", in {self.world_size // size} copies" if size < self.world_size else ""
-        return {"shards": f"{size} of each parameter{copies}{', offloaded to the CPU' if self.cpu_offload else ''}"}
+        size, ranks = self._group_size, self.world_size // self.tensor_parallel
+        copies = f", in {ranks // size} copies" if size < ranks else ""
+        offloaded = ", offloaded to the CPU" if self.cpu_offload else ""
+        return super().notes() | {"shards": f"{size} of each parameter{copies}{offloaded}"}
 
     @property
     def _group_size(self) -> int:
-        return self.shard_size or (self.topology.local_size if self.hybrid else self.world_size)
+        ranks = self.topology.local_size if self.hybrid else self.world_size
+        return self.shard_size or max(ranks // self.tensor_parallel, 1)
 
     def launch(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return super().launch(partial(with_mixed_tensors_explained, function), *args, **kwargs)
@@ -155,15 +175,18 @@ class FSDP(Strategy):
         self.precision.convert_module(module)
         # A manual step updates weights between its forward passes, so there each submodule call is a pass of its own.
         self._manual = self.workload.training and self.workload.manual
+        whole = policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual)
+        mesh, split_layers = self._mesh_for(module, whole)
         self._model = model = ShardedModel(
             module,
             self.collective,
             units=set(self._units(module)),
             recomputed=self._recomputed(module),
-            replicated=policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual),
+            replicated=whole,
             materialise=meta.Materialiser(module, self.param_init_fn),
-            unit_options=self._unit_options(),
+            unit_options=self._unit_options(mesh),
             reshard_root=self._manual,
+            split_layers=split_layers,
         )
         self._replicated = model.replicated
         self._guards = ExitStack()
@@ -175,7 +198,7 @@ class FSDP(Strategy):
             self.optimizers = []
             self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
             raise
-        self.wrapper, self.gradients = module, ShardedGradients(self.collective, self._group_size)
+        self.wrapper, self.gradients = module, ShardedGradients(self.collective)
         self.state = LiveState(module, self.optimizers, model, self.device)
         for optimizer in self.optimizers:
             model.adopt(optimizer, self.state)
@@ -185,6 +208,7 @@ class FSDP(Strategy):
         passes, several_ranks = model.passes, self.world_size > 1
         refuse_sparse_gradients(passes.groups, model.names)
         self._unused = UnusedParameters(passes.groups if self.find_unused_parameters and several_ranks else [])
+        self._first_gradients = FirstGradients(self.context, model.names if self.uses_mesh else {})
         self._backward_passes = BackwardPasses(passes)
         self._side_outputs = SideOutputs(passes.units if self.workload.training else {})
         edits = EditsInPasses(passes.groups, model.names, self.collective)
@@ -227,15 +251,27 @@ class FSDP(Strategy):
             rank_zero_warn(f"activation_checkpointing_policy={policy} picks no submodule: nothing is recomputed.")
         return picked
 
-    def _unit_options(self) -> dict[str, Any]:
+    def _mesh_for(self, module: nn.Module, whole: Sequence[Tensor]) -> tuple[DeviceMesh, SplitLayers | None]:
+        """The ranks to shard over, and what is split over the others."""
         if len(sizes := set(self.gather_objects(self._group_size))) > 1:
             raise ConfigurationError(
                 f"strategy={self.plan.strategy!r} shards within each node, but the nodes have {sorted(sizes)} ranks. "
                 "Give all the same number, or pass FSDP(shard_size=...)."
             )
-        reduce_dtype = self.reduce_dtype or (self.param_dtype and (self.precision.dtype or torch.float32))
-        mesh = _mesh(dist.group.WORLD, self.device.type, self._group_size)
+        if self.uses_mesh and self._group_size == self.data_replica[1]:
+            mesh = self.mesh
+        else:
+            mesh = _mesh(dist.group.WORLD, self.device.type, self._group_size, self.tensor_parallel)
         share_timeout(self.collective, mesh.get_all_groups())
+        if not self.uses_mesh:
+            return mesh, None
+        is_further = bool(self.models.held)
+        return mesh[(mesh.mesh_dim_names or ())[:-1]], SplitLayers(
+            module, self.splitting, mesh[TENSOR_PARALLEL], self.device, kept_whole=whole, is_further=is_further
+        )
+
+    def _unit_options(self, mesh: DeviceMesh) -> dict[str, Any]:
+        reduce_dtype = self.reduce_dtype or (self.param_dtype and (self.precision.dtype or torch.float32))
         options: dict[str, Any] = {
             "mesh": mesh,
             "reshard_after_forward": self.reshard_after_forward,
@@ -252,14 +288,19 @@ class FSDP(Strategy):
             self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
             self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
         del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._replicated
+        del self._first_gradients
 
     # The step.
 
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.precision.computing(self.device):
+        with self.precision.computing(self.device), drawn_by_replica(self.context) if self.uses_mesh else nullcontext():
             if self._manual and torch.is_grad_enabled():
                 return function(*args, **kwargs)
             return self._model.passes.run(function, *args, **kwargs)
+
+    def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
+        outputs = super().finish_step(outputs, step_end)
+        return map_tensors(vocabulary_loss.joined, outputs) if self.uses_mesh else outputs
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         if self._model.passes.is_open:
@@ -267,7 +308,7 @@ class FSDP(Strategy):
                 f"backward was called from inside the model's forward, which strategy={self.plan.strategy!r} cannot "
                 "resume afterwards. Return the loss, and call backward outside."
             )
-        if isinstance(loss, DTensor):
+        if isinstance(loss := vocabulary_loss.joined(loss), DTensor):
             raise ConfigurationError(
                 "The loss was computed from sharded parameters outside the forward of their blocks, as a penalty over "
                 "model.parameters() is. Use the optimizer's weight_decay, compute the penalty in each block's forward, "
@@ -277,7 +318,8 @@ class FSDP(Strategy):
         self._model.passes.expect_backward(scaled)
         self._side_outputs.hook(scaled)
         try:
-            differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
+            with vocabulary_loss.backward_of(scaled) if self.uses_mesh else nullcontext():
+                differentiate(scaled)  # reduces when accumulating too: to wait, each rank would hold the whole gradient
         except RuntimeError as error:
             if not any(symptom in str(error) for symptom in ("storage of size 0", "data is not allocated")):
                 raise
@@ -302,6 +344,7 @@ class FSDP(Strategy):
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         self._end_held_backward()
         self._unused.settle(self.collective)
+        self._first_gradients.compare()
         replicas.average_gradients(self.collective, self._replicated)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
@@ -320,8 +363,11 @@ class FSDP(Strategy):
 
 
 @lru_cache(maxsize=1)
-def _mesh(world: dist.ProcessGroup, device_type: str, shard_size: int) -> DeviceMesh:
+def _mesh(world: dist.ProcessGroup, device_type: str, shard_size: int, tensor_parallel: int) -> DeviceMesh:
     """Cached, because each mesh opens process groups that nothing closes."""
+    if tensor_parallel > 1:
+        sizes = (world.size() // shard_size // tensor_parallel, shard_size, tensor_parallel)
+        return init_device_mesh(device_type, sizes, mesh_dim_names=("replicate", "shard", TENSOR_PARALLEL))
     if shard_size == world.size():
         return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
     shape = (world.size() // shard_size, shard_size)
@@ -338,5 +384,5 @@ def _refuse_unshardable(module: nn.Module) -> None:
         if isinstance(parameter, DTensor):
             raise ConfigurationError(
                 f"{name} is sharded already, by your own call of fully_shard or by a run that failed. Build the model "
-                "again, and choose its blocks with FSDP(auto_wrap_policy=...)."
+                "again, and choose its blocks with FSDP(auto_wrap_policy=...), or use the strategy ModelParallel."
             )

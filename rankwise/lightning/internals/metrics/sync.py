@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rankwise.collectives.by_name import Contribution, NamedReducer
+from rankwise.containers import without_mesh
 from rankwise.data.counts import Count
 from rankwise.data.feed import Feed
 from rankwise.lightning.internals.namespace import Namespace
@@ -81,6 +82,7 @@ class MetricSync:
 
     def _record(self, fx: str, name: str, options: dict[str, Any], value: Any, batch_size: Count | None) -> None:
         results, is_tensor = self._results, isinstance(value, Tensor)
+        value = without_mesh(value)
         key = f"{fx}.{name}"
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
             key += f".{results.dataloader_idx}"

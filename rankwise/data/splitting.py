@@ -15,7 +15,7 @@ class Tail(enum.Enum):
     """Repeat the fewest rows that give all ranks equal batches."""
     DROP = enum.auto()
     EXACT = enum.auto()
-    """Equal batches, then the leftover rows one a rank. A rank without one gets a filler."""
+    """Equal batches, then the leftover rows on one rank, or one a rank. A rank without one gets a filler."""
     WHOLE = enum.auto()
     """The batches of one process, one a rank. A rank without one gets a filler."""
     WHOLE_DROP = enum.auto()
@@ -92,15 +92,25 @@ class BatchSplit:
             padding = [spare[place % len(spare)] for place in range(each * self.count - len(units))]
             yield RankBatch(self._own([*units, *padding], each), len(units))
         elif self.tail is Tail.EXACT:
-            each, leftover = divmod(len(units), self.count)
-            if each:
+            leftover, size = self._leftover(len(units))
+            if each := (len(units) - leftover) // self.count:
                 yield RankBatch(self._own(units, each), each * self.count)
             if leftover:
-                yield self._own_or_filler(units[-leftover:], 1)
+                yield self._own_or_filler(units[-leftover:], size)
         else:
             kept = len(units) - (len(units) % self.size if self.tail is Tail.WHOLE_DROP else 0)
             if kept:
                 yield self._own_or_filler(units[:kept], self.size)
+
+    def _leftover(self, units: int) -> tuple[int, int]:
+        """How many units follow the equal batches, and the size of their batches.
+
+        Not one if that can be helped, since many a step squeezes its batch or takes a variance.
+        """
+        odd = units % self.count
+        together = odd + self.count if odd == 1 else odd
+        fits = together <= self.size and units - together >= 2 * self.count
+        return (together, together) if fits else (odd, 1)
 
     def _own(self, units: Sequence[Any], each: int) -> Sequence[Any]:
         # Consecutive, so that neighbours in the order stay in one batch and a gather restores the order.

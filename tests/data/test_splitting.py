@@ -53,7 +53,19 @@ def test_evaluation_counts_each_row_once_in_equal_shapes(length, size, count):
     steps = split_rows(rows, size, count, Tail.EXACT)
     assert [row for step in steps for row in real(step)] == rows
     assert all(len({len(rank_batch.units) for rank_batch in step}) == 1 for step in steps)
-    assert sum(len(rank_batch.units) for step in steps for rank_batch in step if rank_batch.filler) == -length % count
+    assert all(len(rank_batch.units) <= size for step in steps for rank_batch in step)
+    with_fillers = [step for step in steps if any(rank_batch.filler for rank_batch in step)]
+    assert with_fillers == (steps[-1:] if length % count else [])
+    assert all(len(real(step)) in (length % count, count + 1) for step in with_fillers)
+
+
+def test_evaluation_makes_no_batch_of_one_row_where_the_last_step_has_rows_to_spare():
+    def sizes(length, count):
+        return [[len(real([each])) for each in step] for step in split_rows(range(length), 8, count, Tail.EXACT)]
+
+    assert sizes(23, 2) == [[8, 8], [2, 2], [3, 0]]
+    assert sizes(14, 3) == [[4, 4, 4], [2, 0, 0]]
+    assert sizes(3, 2) == [[1, 1], [1, 0]]  # no rank is left without rows for its sake
 
 
 @seeded

@@ -43,9 +43,12 @@ def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader
     split_already = any(fact.split_already for fact in facts)
     if not all(fact.indexed for fact in facts):
         if options.use_distributed_sampler and not split_already:
+            if options.shard_streams:
+                return StreamReader(context, loader, purpose)
             context.warn_once(
-                f"{type(loader).__name__}.__iter__ does not take its batches from the loader's batch sampler, so it "
-                "cannot be split over the ranks. Split it yourself, and pass use_distributed_sampler=False to say so."
+                f"{type(loader).__name__}.__iter__ does not take its batches from the loader's batch sampler, so each "
+                "rank reads all of it. Pass shard_streams=True to deal its batches out to the ranks, or split it "
+                "yourself, and pass use_distributed_sampler=False to say so."
             )
         return Reader(context, loader, purpose)
     same_rows = len({fact.rows for fact in facts}) == 1

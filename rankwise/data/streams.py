@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from rankwise.context import RankContext
 from rankwise.data import lockstep, randomness
-from rankwise.data.inspection import is_stateful, length_of
+from rankwise.data.inspection import is_map_style, is_stateful, iterate, length_of
 from rankwise.data.lockstep import CursorBatches, LoaderCursor
 from rankwise.data.purpose import Purpose, batch_split_for, global_rows
 from rankwise.data.reader import Position, Reader
@@ -81,7 +81,8 @@ class StreamPart(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         watched = _watch()
         skip, self.skip = self.skip, {}
-        rows = iter(self.stream)
+        # Such a loader may raise when it is read past its length, as one that zips a cycle strictly does.
+        rows = islice(iterate(self.stream), length_of(self.stream)) if is_map_style(self.stream) else iter(self.stream)
         return (_StatefulRankBatches if is_stateful(rows) else _RankBatches)(self, rows, watched, skip)
 
 
@@ -166,11 +167,16 @@ def _collate(users_collate: Callable[[Any], Any], entry: Any) -> Any:
     return entry._replace(batch=users_collate(entry.batch)) if isinstance(entry, StreamBatch) else users_collate(entry)
 
 
+def _batches_a_stream(loader: object) -> bool:
+    """Otherwise the loader is the stream itself, and its finished batches are dealt out."""
+    return isinstance(loader, DataLoader) and not is_map_style(loader)
+
+
 def _split(loader: Any, batch_split: BatchSplit, *, annotated: bool) -> Any:
-    is_torchs = isinstance(loader, DataLoader)
+    is_torchs = _batches_a_stream(loader)
     stream = loader.dataset if is_torchs else loader
     # Workers with streams of their own each end in a short step, so that their count cannot be told.
-    sized = length_of(stream) is not None and getattr(loader, "num_workers", 0) <= 1
+    sized = length_of(stream) is not None and (is_map_style(loader) or getattr(loader, "num_workers", 0) <= 1)
     kinds = (_SizedStatefulPart, _StatefulPart) if is_stateful(stream) else (_SizedPart, StreamPart)
     part = kinds[not sized](stream, batch_split, batched=is_torchs and loader.batch_size is not None)
     part.annotated = annotated
@@ -192,7 +198,7 @@ class StreamReader(Reader):
 
     def __init__(self, context: RankContext, loader: Any, purpose: Purpose) -> None:
         super().__init__(context, loader, purpose)
-        is_torchs = isinstance(loader, DataLoader)
+        is_torchs = _batches_a_stream(loader)
         self._batch_split = batch_split_for(
             context, purpose, loader.batch_size if is_torchs else None, is_torchs and loader.drop_last
         )

@@ -60,7 +60,9 @@ class Precision:
         return torch.autocast(device.type, dtype=self.autocast, cache_enabled=False)
 
     def convert_module(self, module: nn.Module) -> None:
-        if self.dtype is not None:
+        if self.dtype is torch.float64:
+            module.double()  # as Lightning does: unlike `to`, it leaves the state of torchmetrics as it is
+        elif self.dtype is not None:
             with _SparingComplex():
                 module.to(dtype=self.dtype)
 

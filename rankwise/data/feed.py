@@ -38,6 +38,7 @@ class Feed:
         self._open_fillers = 0
         self.open_batches = 0
         """The evaluation batches in progress that are fillers, or that a replica shares."""
+        self.was_asked_about_filler = False
         self._share_outside = 1.0
         self.after_fit: dict[str, Any] | None = None
         """The checkpoint entry for where the Trainer's latest fit stopped."""
@@ -74,6 +75,7 @@ class Feed:
     @property
     def is_filler(self) -> bool:
         """The current batch has no rows, or is being evaluated by another rank too, whose results count."""
+        self.was_asked_about_filler = True
         return self.has_no_rows or (self.context.repeats_rows and self.open_batches > 0)
 
     @contextmanager

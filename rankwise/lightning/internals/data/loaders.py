@@ -16,6 +16,7 @@ from rankwise.data.inspection import epoch_takers
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
 from rankwise.data.workers import shield_workers
+from rankwise.lightning.internals.data import own_lists
 from rankwise.lightning.internals.data.fetching import CombinedReader, Fetch, current_fetch, release
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -161,7 +162,7 @@ class Loaders:
                     "twice. For exact evaluation pass them as a list, or with mode='sequential'.",
                     stacklevel=1,
                 )
-            with self._feed.evaluating(filler=fetch is not None and fetch.filler):
+            with own_lists.evaluating(self._trainer, self._feed, filler=fetch is not None and fetch.filler):
                 stock(*args)
             return
         # The step takes a dataloader_iter, and fetches for itself.
@@ -169,7 +170,7 @@ class Loaders:
 
             def on_fetch(fetch: Fetch) -> None:
                 batch.close()
-                batch.enter_context(self._feed.evaluating(filler=fetch.filler))
+                batch.enter_context(own_lists.evaluating(self._trainer, self._feed, filler=fetch.filler))
 
             loop._combined_loader.combined_reader.on_fetch = on_fetch
             try:

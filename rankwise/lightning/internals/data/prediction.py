@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from rankwise.data.feed import Feed
+from rankwise.lightning.internals.data import own_lists
 from rankwise.lightning.internals.data.fetching import current_fetch, readers_of
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -35,7 +36,7 @@ class Prediction:
         assert fetch is not None
         indices = getattr(fetch.cursors[loader_idx], "indices", None)
         self._indices = {} if indices is None else {batch_idx: indices}
-        with feed.evaluating(filler=fetch.filler):
+        with own_lists.evaluating(loop.trainer, feed, filler=fetch.filler):
             if fetch.filler:
                 self._keep_in_step(batch, batch_idx, loader_idx)
             else:

@@ -15,7 +15,7 @@ use_environment() {
     export VIRTUAL_ENV=$venv
     if [[ ! -x $venv/bin/python || ! -f $venv/pins || $(<"$venv/pins") != "$pins" ]]; then
         echo "Building $venv" >&2
-        "$base_python" -m venv --clear "$venv"
+        "$base_python" -m venv --clear ${venv_options:-} "$venv"
         PATH=$venv/bin:$PATH install
         echo "$pins" >"$venv/pins"
     fi

@@ -16,6 +16,7 @@ _NOTHING = object()
 
 class Prediction:
     def __init__(self, trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
+        self._trainer = trainer
         self._loop = loop = trainer.predict_loop
         self._namespace = namespace
         self._feed = feed
@@ -36,7 +37,7 @@ class Prediction:
         assert fetch is not None
         indices = getattr(fetch.cursors[loader_idx], "indices", None)
         self._indices = {} if indices is None else {batch_idx: indices}
-        with own_lists.evaluating(loop.trainer, feed, filler=fetch.filler):
+        with own_lists.evaluating(self._trainer, feed, filler=fetch.filler):
             if fetch.filler:
                 self._keep_in_step(batch, batch_idx, loader_idx)
             else:

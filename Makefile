@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install environments demo test test-programs lint test-horovod test-xla test-slurm test-oldest \
-	test-wheel test-gpu test-stand-in test-torch-releases test-ray test-spark bench bench-gpu docs
+	test-wheel test-gpu test-stand-in test-torch-releases test-ray test-spark test-projects bench bench-gpu docs
 
 install: $(INSTALLED)
 
@@ -45,7 +45,7 @@ lint: install
 test-horovod test-xla:
 	scripts/$@ $(ARGS)
 
-test-slurm test-oldest test-wheel: install
+test-slurm test-oldest test-wheel test-projects: install
 	scripts/$@ $(ARGS)
 
 test-ray test-spark: install

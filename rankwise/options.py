@@ -36,6 +36,8 @@ class Options:
     """The rows of each optimizer step, on any number of ranks. ``batch_size`` is then the most a rank takes at once."""
     exact_eval: bool = True
     """Count each evaluation sample once. False pads instead."""
+    exact_lists: bool = False
+    """Take back what a filler batch appends to the lists of a LightningModule or a callback. False warns instead."""
     gather_predictions: bool = True
     """Give every rank all predictions. False keeps each rank's own."""
     shard_streams: bool = False

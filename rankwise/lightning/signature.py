@@ -99,6 +99,7 @@ class Keywords:
             gpu_memory_limit: float | None = None,
             global_batch_size: int | None = None,
             exact_eval: bool | None = None,
+            exact_lists: bool | None = None,
             gather_predictions: bool | None = None,
             shard_streams: bool | None = None,
             checkpoint_format: str | None = None,

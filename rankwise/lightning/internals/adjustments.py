@@ -11,6 +11,7 @@ from rankwise.lightning.internals.optimization import losses, optimizers
 from rankwise.lightning.internals.optimization.global_batch import GlobalBatch
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.preemption import signals
+from rankwise.lightning.internals.seeding import reseed_if_apart
 from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.strategies import Strategy
 
@@ -33,7 +34,7 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
             GlobalBatch(trainer, namespace, feed, patches)
         loaders.before_first_pass = Resume(trainer, namespace, feed, patches).hold
     if context.world_size > 1:
-        namespace.fabric("utilities.seed").reset_seed()  # as Lightning's own strategies do
+        reseed_if_apart(context.world, namespace)
         Prediction(trainer, namespace, feed, patches)
     if trainer.state.fn == "fit":
         replicas.install(trainer, core, patches)

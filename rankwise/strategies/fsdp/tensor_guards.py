@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.distributed import DistError
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from rankwise.collectives import Collective
@@ -107,6 +107,7 @@ def _install(patches: ExitStack) -> None:
         (nn.Parameter, "data", property(_read_data, _assign_data)),
         (DTensor, "__reduce_ex__", _pickle_unless_sharded),
         *((DTensor, name, _of_all_ranks(getattr(Tensor, name))) for name in _TO_NUMBERS),
+        *((DTensor, name, _drawn_whole(getattr(Tensor, name))) for name in ("normal_", "uniform_")),
         (torch.autograd, "_engine_run_backward", _refusing_shards(vars(torch.autograd)["_engine_run_backward"])),
     ):
         patches.enter_context(patch.object(owner, name, value))
@@ -153,6 +154,17 @@ def _of_all_ranks(convert: Callable[[Tensor], object]) -> Callable[[DTensor], ob
         return convert(whole(tensor))
 
     return convert_whole
+
+
+def _drawn_whole(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For ``nn.init``. torch fills each shard by itself: not as one process would, and on the CPU all alike."""
+
+    def draw_whole(tensor: DTensor, *args: object, **kwargs: object) -> Tensor:
+        values = draw(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
+        part = distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        return tensor.copy_(part.to(tensor.device))
+
+    return draw_whole
 
 
 def _refusing_shards(stock: Callable[..., object]) -> Callable[..., object]:

@@ -83,9 +83,8 @@ def main():
     module = FineTuning(arguments.model)
     trainer.fit(module, DataLoader(rows, arguments.batch_size, shuffle=True))
 
-    # After fit the module is whole again, and holds nothing of DeepSpeed's.
+    trainer.strategy.save_pretrained(arguments.output)
     if trainer.is_global_zero:
-        module.network.save_pretrained(arguments.output)
         tokenizer.save_pretrained(arguments.output)
         print(f"saved: {arguments.output.resolve()}")
 

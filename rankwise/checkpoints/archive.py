@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import errno
 import io
+import os
+import struct
 import zipfile
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
@@ -30,6 +32,8 @@ _END_BYTES = 22
 _LARGE_BYTES = 2**12
 _COMMENT_PREFIX = b"rankwise xxh3 "
 _FOLDER_ATTRIBUTE = 0x10
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and the values
+Place = str | Callable[[Any, str], Any]  # torch annotates a class of storage that it does not pass
 
 
 def save(value: object, stream: IO[bytes]) -> None:
@@ -109,30 +113,59 @@ class Archive:
                 failed.append(record)
         return failed
 
-    def load(self, *, weights_only: bool | None) -> tuple[Any, list[zipfile.ZipInfo]]:
-        """What ``torch.load`` gives, and the records in it that are damaged."""
+    def map(self, *, weights_only: bool | None) -> tuple[Any, list[zipfile.ZipInfo]] | None:
+        """As ``load``, with the tensors mapped from the file. None if it is not one that can be mapped."""
+        if not isinstance(self._stream, io.BufferedReader) or any(record.compress_type for record in self.records):
+            return None
+        path = f"/proc/self/fd/{self._stream.fileno()}"  # its name may be another save's by now
+        try:
+            torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
+        except (OSError, RuntimeError):  # not Linux, or the kernel will not promise that much memory
+            return None
+        large = [record for record in self.records if record.file_size >= _LARGE_BYTES]
+        if self.has_digest and _comment(map(self._digest, large)) == self._zip.comment:
+            damaged = self.damaged(record for record in self.records if record.file_size < _LARGE_BYTES)
+        elif self.has_digest and not self.has_crcs:
+            return None  # load says why
+        else:
+            damaged = self.damaged(self.records)
+        return None if damaged else torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True), damaged
+
+    def _digest(self, record: zipfile.ZipInfo) -> int:
+        with _parsing():
+            self._stream.seek(record.header_offset)
+            header = self._stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+            self._stream.seek(sum(_LOCAL_HEADER.unpack(header)), io.SEEK_CUR)
+        digest, left = xxh3_64(), record.file_size
+        while chunk := self._stream.read(min(left, CHUNK_BYTES)):
+            digest.update(chunk)
+            left -= len(chunk)
+        return digest.intdigest()
+
+    def load(self, *, weights_only: bool | None, place: Place = "cpu") -> tuple[Any, list[zipfile.ZipInfo]]:
+        """What ``torch.load`` gives with that ``map_location``, and the records in it that are damaged."""
         if self.has_digest:
-            value, sums = self._load(weights_only, large_from=_LARGE_BYTES)
+            value, sums = self._load(weights_only, large_from=_LARGE_BYTES, place=place)
             large = [record for record in self.records if record.file_size >= _LARGE_BYTES]
             if _comment(sums.get(record, 0) for record in large) == self._zip.comment:
                 return value, self._failing((each for each in self.records if each.file_size < _LARGE_BYTES), sums)
             if not self.has_crcs:
                 raise DamagedCheckpointError(f"a tensor in the file does not match its checksum. {REMEDY}")
             del value
-        value, sums = self._load(weights_only, large_from=None)
+        value, sums = self._load(weights_only, large_from=None, place=place)
         return value, self._failing(self.records, sums)
 
     def peek(self, *, weights_only: bool | None) -> Any:
         """With tensors on the meta device, which torch does not read."""
-        return self._load(weights_only, large_from=None, device="meta")[0]
+        return self._load(weights_only, large_from=None, place="meta")[0]
 
     def _load(
-        self, weights_only: bool | None, large_from: int | None, device: str = "cpu"
+        self, weights_only: bool | None, large_from: int | None, place: Place
     ) -> tuple[Any, dict[zipfile.ZipInfo, int]]:
         self._stream.seek(0)
         reader = _Reader(self._stream, self, large_from)
         try:
-            return torch.load(cast(IO[bytes], reader), map_location=device, weights_only=weights_only), reader.sums
+            return torch.load(cast(IO[bytes], reader), map_location=place, weights_only=weights_only), reader.sums
         finally:
             if reader.error is not None:
                 raise reader.error

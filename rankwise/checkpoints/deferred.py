@@ -50,8 +50,8 @@ def _kept(deferred: Deferred) -> Tensor:
     return deferred.fetched
 
 
-def fetch_all(value: Any) -> Any:
-    """``value`` with real tensors, which only the result holds on to."""
+def fetch_all(value: Any, place: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """``value`` with real tensors, which only the result holds on to. Each goes through ``place`` as it arrives."""
     shared: dict[str, Tensor] = {}
 
     def fetch(_: str, leaf: Any) -> Any:
@@ -60,7 +60,7 @@ def fetch_all(value: Any) -> Any:
         if leaf.fetched is not None:
             return leaf.fetched
         if leaf.key not in shared:
-            shared[leaf.key] = leaf.fetch()
+            shared[leaf.key] = place(leaf.fetch())
         return shared[leaf.key]
 
     return rewrite(fetch, value)

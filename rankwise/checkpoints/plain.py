@@ -192,7 +192,8 @@ def _load(run: Run, path: PathLike, items: _Items, weights_only: bool) -> dict[s
             )
     run.saves.finish()
     with reported("load", path, run.context.world):
-        loaded = storage.read(path, weights_only=weights_only)
+        mapped = bool(run.states) and all(isinstance(state, PartitionedState) for state in run.states)
+        loaded = storage.read(path, weights_only=weights_only, mapped=mapped)
         checkpoint = loaded.checkpoint
         ours = isinstance(checkpoint, dict) and layout.OURS in checkpoint
         layout.check(checkpoint, layout.OURS if ours else layout.WEIGHTS)

@@ -6,19 +6,22 @@ import shlex
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any
 
 import torch
 
-from rankwise.checkpoints import archive
+from rankwise.checkpoints import archive, layout
 from rankwise.checkpoints.archive import Archive
-from rankwise.checkpoints.deferred import leaves
+from rankwise.checkpoints.deferred import leaves, rewrite
 from rankwise.checkpoints.failures import REMEDY, DamagedCheckpointError, MissingCheckpointError
 from rankwise.checkpoints.files import Location, PathLike, prepare_to_replace, remove_replaced, replacing
+from rankwise.checkpoints.scratch import Scratch, is_plain
 from rankwise.clusters.base import Layout
 from rankwise.errors import CheckpointError
 
 _FIRST_HEADER_BYTES = 512
+_SMALLEST_MAPPED_BYTES = 2**20
 _LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF"
 _CONVERT_DEEPSPEED = (
     "import sys; from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict as "
@@ -31,27 +34,54 @@ class UntrustedCheckpointError(CheckpointError):
     """It holds objects that ``weights_only`` does not load."""
 
 
-def write(checkpoint: dict[str, Any], target: Location, layout: Layout | None = None) -> None:
-    prepare_to_replace(target, layout)
-    with replacing(target, layout) as stream:
+def write(checkpoint: dict[str, Any], target: Location, job: Layout | None = None) -> None:
+    prepare_to_replace(target, job)
+    with replacing(target, job) as stream:
         archive.save(checkpoint, stream)
     remove_replaced(target)
 
 
-def read(source: Location, *, weights_only: bool | None) -> tuple[Any, str | None]:
+def read(source: Location, *, weights_only: bool | None, mapped: bool = False) -> tuple[Any, str | None]:
     """The file's checked content, and its identity. A file from before torch 1.6 has neither checksums nor identity."""
     with _opened(source) as (stream, records):
         if records is None:
             return load(stream, weights_only=weights_only), None
         try:
             with _explaining():
-                checkpoint, damaged = records.load(weights_only=weights_only)
+                if mapped and sum(record.file_size for record in records.records) >= _SMALLEST_MAPPED_BYTES:
+                    checkpoint, damaged = _load_mapped(records, weights_only)
+                else:
+                    checkpoint, damaged = records.load(weights_only=weights_only)
         except (RuntimeError, ValueError) as error:  # damage may be what made torch fail
             if isinstance(error, CheckpointError) or not (damaged := records.damaged(records.records)):
                 raise
         if damaged:
             raise DamagedCheckpointError(describe_damage(_names(records, damaged, weights_only)))
         return checkpoint, records.identity
+
+
+def _load_mapped(records: Archive, weights_only: bool | None) -> tuple[Any, list[zipfile.ZipInfo]]:
+    """From the file itself or else, as for an object store, from copies in the temporary folder."""
+
+    def place(storage: torch.UntypedStorage, _: str) -> torch.UntypedStorage:
+        return scratch.common_copy(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)).untyped_storage()
+
+    with Scratch() as scratch:
+        if (found := records.map(weights_only=weights_only)) is not None:
+            return rewrite(partial(_apart_from_file, scratch), found[0]), found[1]
+        try:
+            return records.load(weights_only=weights_only, place=place)
+        except RuntimeError as error:
+            if "Callable map_location" not in str(error):  # torch's refusal, for tensors of a class of their own
+                raise
+    return records.load(weights_only=weights_only)
+
+
+def _apart_from_file(scratch: Scratch, path: str, leaf: Any) -> Any:
+    """Engines copy weights and moments. Hooks may keep the rest, and use it when the file has been overwritten."""
+    if is_plain(leaf) and not (leaf.ndim and path.partition(".")[0] in (layout.WEIGHTS, layout.OPTIMIZERS)):
+        leaf.data = scratch.common_copy(leaf)
+    return leaf
 
 
 def peek(source: Location, *, weights_only: bool | None) -> Any:

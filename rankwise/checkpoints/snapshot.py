@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from rankwise.checkpoints import layout
 from rankwise.checkpoints.deferred import Deferred, rewrite
 from rankwise.checkpoints.failures import reported
+from rankwise.checkpoints.scratch import Scratch, is_worth_a_file
 from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.errors import CheckpointError
@@ -41,6 +42,7 @@ class Snapshot:
         self._owners: dict[str, int] = {}
         self._share: dict[str, Tensor] = {}
         self._sealed = False
+        self._scratch = Scratch()
 
     def weights(self, state: TrainingState) -> dict[str, Any]:
         partitioned = isinstance(state, PartitionedState)
@@ -79,7 +81,9 @@ class Snapshot:
         owner = self._owners[number] = self._loads.index(min(self._loads))
         self._loads[owner] += value.numel() * value.element_size()
         if owner == self._collective.rank:
-            self._share[number] = _copy(value)
+            # Where the ranks train on the CPU, a share in memory would almost double what sharding has left them.
+            in_file = not replicated and self._collective.device.type == "cpu" and is_worth_a_file(value)
+            self._share[number] = self._scratch.copy(value) if in_file else _copy(value)
         fetch: Callable[[], Tensor] = (
             partial(_copy, value) if replicated else partial(self._from_owner, number, value.shape, value.dtype)
         )

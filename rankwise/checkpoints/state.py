@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.checksums import checksums, has_plain_values
+from rankwise.checkpoints.scratch import Scratch
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.errors import ConfigurationError
 
@@ -36,6 +37,10 @@ class TrainingState:
     def shape(self, parameter: Tensor) -> torch.Size:
         """The shape of the whole parameter. Never communicates."""
         return parameter.shape
+
+    def dtype(self, parameter: Tensor) -> torch.dtype:
+        """The parameter's dtype as the user made it, whatever the engine computes with. Never communicates."""
+        return parameter.dtype
 
     def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         """The user's parameter groups: today's options, and the module's parameters under "params"."""
@@ -201,11 +206,11 @@ class PartitionedState(TrainingState):
         parameters = {id(parameter) for parameter in self.module.parameters()}
         gathered: dict[int, Tensor] = {}
         weights = {}
-        for name, value in entries.items():
-            if id(value) in parameters and id(value) not in gathered:
-                whole = self.read_weight(value)
-                gathered[id(value)] = copy_to_cpu(whole) if keep else _withheld(whole)
-            weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
+        with Scratch() as scratch:
+            for name, value in entries.items():
+                if id(value) in parameters and id(value) not in gathered:
+                    gathered[id(value)] = (scratch.copy if keep else _withheld)(self.read_weight(value))
+                weights[name] = gathered[id(value)] if id(value) in parameters else map_tensors(copy_to_cpu, value)
         return weights
 
     def load_weights(self, weights: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -235,13 +240,14 @@ class PartitionedState(TrainingState):
 
     def optimizer_state(self, optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
         state, groups, index = {}, [], 0
-        for group in self.groups(optimizer):
-            groups.append(group | {"params": list(range(index, index + len(group["params"])))})
-            for parameter in group["params"]:
-                moments = self.read_moments(optimizer, parameter)
-                if moments and keep:
-                    state[index] = map_tensors(copy_to_cpu, moments)
-                index += 1
+        with Scratch() as scratch:
+            for group in self.groups(optimizer):
+                groups.append(group | {"params": list(range(index, index + len(group["params"])))})
+                for parameter in group["params"]:
+                    moments = self.read_moments(optimizer, parameter)
+                    if moments and keep:
+                        state[index] = map_tensors(scratch.copy, moments)
+                    index += 1
         return {"state": state, "param_groups": groups}
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:

@@ -5,7 +5,6 @@ The sharded format's modules are imported on use, because torch.distributed.chec
 
 from __future__ import annotations
 
-import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rankwise.checkpoints import layout, single
-from rankwise.checkpoints.deferred import fetch_all, rewrite
+from rankwise.checkpoints.deferred import rewrite
 from rankwise.checkpoints.failures import DamagedCheckpointError, reported
 from rankwise.checkpoints.files import MARKER, Location, PathLike, is_checkpoint_directory
 from rankwise.checkpoints.lineage import origin
@@ -97,10 +96,11 @@ class Loaded:
     """A digest of its checksums, where it has any."""
 
 
-def read(path: PathLike, *, weights_only: bool | None) -> Loaded:
+def read(path: PathLike, *, weights_only: bool | None, mapped: bool = False) -> Loaded:
+    """With ``mapped``, a single file's weights and optimizer state stay in files, for a caller that copies parts."""
     source = Location.of(path)
     if not is_directory_format(source):
-        return Loaded(*single.read(source, weights_only=weights_only))
+        return Loaded(*single.read(source, weights_only=weights_only, mapped=mapped))
     from rankwise.checkpoints.directory_reader import DirectoryReader
 
     reader = DirectoryReader(source)
@@ -174,21 +174,3 @@ def remove_unfinished(path: PathLike, job: Layout) -> None:
     from rankwise.checkpoints import directory
 
     directory.remove_unused_saves(Location.of(path), job)
-
-
-def consolidate(source: PathLike, target: PathLike, *, weights_only: bool = True) -> None:
-    """Write the single file that holds what the sharded checkpoint ``source`` holds."""
-    with reported("save", target):
-        file = Location.of(target)
-        if file.is_directory() or os.path.basename(target) in ("", ".", ".."):
-            example = os.path.join(target, "model.ckpt")
-            raise CheckpointError(f"that is a directory. Pass the name of the file to write, such as {example!r}.")
-    with reported("load", source):
-        folder = Location.of(source)
-        if folder.exists() and not folder.is_directory():
-            raise CheckpointError("it is a single file already. Pass a sharded checkpoint's directory.")
-        checkpoint = read(source, weights_only=weights_only).checkpoint
-        layout.check(checkpoint, layout.OURS)
-        checkpoint = fetch_all(checkpoint)
-    with reported("save", target):
-        single.write(checkpoint, file)

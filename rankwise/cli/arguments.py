@@ -61,9 +61,10 @@ def build_parser() -> argparse.ArgumentParser:
     verify.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
     verify.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
 
-    consolidate = add("consolidate", "Turn a sharded checkpoint into one ordinary Lightning file.")
-    consolidate.add_argument("directory", metavar="DIR", help="the sharded checkpoint: a path or an fsspec URL")
-    consolidate.add_argument("file", metavar="FILE", help="the file to write")
+    consolidate = add("consolidate", "Turn a sharded checkpoint into one Lightning file, or any into safetensors.")
+    consolidate.add_argument("directory", metavar="CHECKPOINT", help="a path or an fsspec URL")
+    consolidate.add_argument("file", metavar="FILE", help="the file to write; NAME.safetensors gets the weights")
+    consolidate.add_argument("--prefix", default="", metavar="NAME", help="write only this submodule's weights")
     consolidate.add_argument("--force", action="store_true", help="replace FILE if it exists")
 
     inspect = add("inspect", "Say what a checkpoint holds and what wrote it.")

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from rankwise.checkpoints import storage
+from rankwise.checkpoints.consolidating import consolidate
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import Location
 from rankwise.cli.output import print_json
@@ -15,7 +15,7 @@ def execute(arguments: Namespace) -> int:
         if target.exists() and not target.is_directory() and not arguments.force:
             raise CheckpointError("that file exists. Choose another name, or pass --force to replace it.")
     try:
-        storage.consolidate(arguments.directory, arguments.file, weights_only=not arguments.trust)
+        consolidate(arguments.directory, arguments.file, weights_only=not arguments.trust, prefix=arguments.prefix)
     except CheckpointError as error:
         raise CheckpointError(str(error).replace("weights_only=False", "--trust")) from error
     size = target.fs.size(target.path)

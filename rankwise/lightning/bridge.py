@@ -237,6 +237,10 @@ class Bridge(RankBridge):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
         self.checkpoints.save(checkpoint, filepath, storage_options, has_optimizers=bool(self.optimizers))
 
+    def save_pretrained(self, path: PathLike, module: torch.nn.Module | None = None, **options: Any) -> None:
+        """Write the Hugging Face model in the LightningModule, or its adapter. Call it on every rank."""
+        self.core.save_pretrained(path, self._lightning_module if module is None else module, **options)
+
     def remove_checkpoint(self, filepath: PathLike) -> None:
         self.checkpoints.remove(filepath)
 

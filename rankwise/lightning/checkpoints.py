@@ -226,7 +226,8 @@ class Checkpoints:
         if self._io_is_users:
             identity = single.check(Location.of(path)) if single.is_torch_archive(path) else None
             return storage.Loaded(self._read_with_plugin(path, weights_only), identity)
-        return storage.read(path, weights_only=False if self._trusts_files(weights_only) else weights_only)
+        weights_only = False if self._trusts_files(weights_only) else weights_only
+        return storage.read(path, weights_only=weights_only, mapped=self._core.needs.partitions_state)
 
     def _read_with_plugin(self, path: PathLike, weights_only: bool | None) -> object:
         try:

@@ -7,9 +7,10 @@ BORROWED = Borrowed(
     TESTED_TORCH,
     {
         "torch": "_foreach_mul_ _foreach_norm",
-        "torch._C": "_is_fwd_grad_enabled",
+        "torch._C": "_is_fwd_grad_enabled _storage_Use_Count",
+        "torch:UntypedStorage": "_cdata",
         "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-        "torch.nn:Module": "_apply",
+        "torch.nn:Module": "_apply _parameters",
         "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
     },
 )

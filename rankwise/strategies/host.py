@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from rankwise.accelerators import heap
+from rankwise.checkpoints import pretrained
+from rankwise.checkpoints.checksums import has_plain_values
 from rankwise.checkpoints.state import TrainingState
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
@@ -25,6 +30,9 @@ from rankwise.strategies.models import HeldModel, Models
 from rankwise.strategies.needs import Workload
 from rankwise.strategies.replica_check import compare_structure
 from rankwise.strategies.stepper import Stepper
+
+_LARGE_MODEL = 25_000_000
+"""From so many parameters on, the memory that a CPU rank has freed is worth the time that it takes to return it."""
 
 
 class ModelHost(Engine):
@@ -57,6 +65,8 @@ class ModelHost(Engine):
                 if self.plan.options.check_replicas:
                     compare_structure(self.replica_group, module)
                 self.prepare(module, lambda: self._checked(make_optimizers()))
+            if self._shards_large_model_on_cpu:
+                undo.enter_context(heap.kept_small())
             self.stepper = self.checks = CheckedStepper(self)
             self.attached = True
             if self.world_size > 1 and workload.user_calls_backward:
@@ -68,6 +78,12 @@ class ModelHost(Engine):
                     undo.enter_context(optimizer.register_step_post_hook(self.checks.note_optimizer_step))
             self._on_detach = undo.pop_all()
         return model
+
+    @property
+    def _shards_large_model_on_cpu(self) -> bool:
+        if not (self.needs.forward_communicates and self.device.type == "cpu"):
+            return False
+        return sum(self.state.shape(each).numel() for each in self.module.parameters()) >= _LARGE_MODEL
 
     def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         if len(optimizers) > 1 and not self.needs.several_optimizers:
@@ -92,8 +108,10 @@ class ModelHost(Engine):
                 raise
 
     def _release(self, model: HeldModel, *, failed: bool = False) -> None:
+        holds_memory = self.needs.several_devices and self.device.type != "cpu"
         try:
             with self.models.using(model), self._on_detach:
+                holds_memory |= not failed and self._shards_large_model_on_cpu
                 try:
                     self.saves.finish(failed=failed)
                 finally:
@@ -105,8 +123,9 @@ class ModelHost(Engine):
                     del self.checks, self.shared_buffers  # they hold the engine's parameters, and connections
         finally:
             self.models.remove(model)
-        if self.needs.several_devices and self.device.type != "cpu":
-            gc.collect()  # the engines' objects hold device memory, and refer to each other
+            if holds_memory:
+                gc.collect()  # the engines' objects hold that memory, and refer to each other
+                heap.trim()
 
     def _release_dropped(self, *, keep: HeldModel | None = None) -> None:
         """Collective: release the models that the loop has let go of on every rank, as when it has started over."""
@@ -150,6 +169,31 @@ class ModelHost(Engine):
                 for part in [model.module] if module is None else _outermost(module, set(model.module.modules())):
                     shown.enter_context(self._showing(model, part, torch.device("cpu") if on_cpu else self.device))
             yield
+
+    def save_pretrained(self, path: str | os.PathLike[str], module: nn.Module | None = None, **options: Any) -> None:
+        """Write a folder that ``from_pretrained`` loads: for a PEFT model, its adapter. Call it on every rank.
+
+        ``module`` is the Hugging Face model or one that holds it, and is needed only if several are in training.
+        ``options``, such as ``max_shard_size``, go to that model's own ``save_pretrained``.
+        """
+        if not isinstance(module, nn.Module | None):
+            raise ConfigurationError(
+                f"save_pretrained() got a {type(module).__name__} after the path. Pass the model, or nothing."
+            )
+        found = pretrained.find_model([state.module for state in self.states] if module is None else [module])
+        holder = next((model for model in self.models.held if found in model.module.modules()), None)
+        with self.models.using(holder) if holder else nullcontext(), operation("save_pretrained", sealed=True):
+            if holder is None and self._kept_shards(found):
+                raise ConfigurationError(
+                    f"save_pretrained() cannot write this {type(found).__name__}: a run has failed and left it in "
+                    "shards. Build it again, and load a checkpoint."
+                )
+            pretrained.save(found, self.state if holder else None, self.context, path, options)
+
+    def _kept_shards(self, module: nn.Module) -> bool:
+        return self.needs.forward_communicates and any(
+            not has_plain_values(each) or hasattr(each, "ds_id") for each in module.parameters()
+        )
 
     @contextmanager
     def _showing(self, model: HeldModel, part: nn.Module, device: torch.device) -> Iterator[None]:

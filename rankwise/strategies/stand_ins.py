@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rankwise.checkpoints import layout
 from rankwise.checkpoints.deferred import Deferred, rewrite
+from rankwise.checkpoints.scratch import Scratch
 from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.containers import copy_to_cpu
@@ -59,9 +60,10 @@ def put_whole_weights(checkpoint: dict[str, Any], state: TrainingState, collecti
     if is_writer:
         rewrite(find, checkpoint)
     wholes = {}
-    for index in collective.broadcast(sorted(set(found.values()))):
-        whole = state.read_weight(parameters[index])
-        wholes[index] = copy_to_cpu(whole) if is_writer else None
+    with Scratch() as scratch:
+        for index in collective.broadcast(sorted(set(found.values()))):
+            whole = state.read_weight(parameters[index])
+            wholes[index] = scratch.copy(whole) if is_writer else None
     if found:
         checkpoint.update(rewrite(lambda _, leaf: wholes[found[id(leaf)]] if id(leaf) in found else leaf, checkpoint))
 

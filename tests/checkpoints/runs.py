@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import torch
 
 import rankwise
-from rankwise.checkpoints.storage import consolidate
+from rankwise.checkpoints.consolidating import consolidate
 from tests.checkpoints.problem import QUIET, Module, loader
 
 FORMATS = ("single", "sharded")

@@ -1,4 +1,4 @@
-"""With sharded checkpoints, the whole weights that a run hands back are in no rank's own memory."""
+"""The whole weights that a run hands back are in no rank's own memory."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-from rankwise.strategies import mapped_weights
+from rankwise.checkpoints import scratch
 from tests.checkpoints.problem import QUIET
 from tests.checkpoints.runs import connect, contents
 
@@ -101,7 +101,7 @@ def test_the_ranks_of_a_host_share_one_file_for_each_weight_and_edit_it_apart(en
 
 
 def with_room_for_one_weight(strategy):
-    with mock.patch.object(mapped_weights.shutil, "disk_usage", return_value=mock.Mock(free=3 * 4 * WIDTH**2)):
+    with mock.patch.object(scratch.shutil, "disk_usage", return_value=mock.Mock(free=3 * 4 * WIDTH**2)):
         module, warned = train_and_hand_back(strategy)
     return [backing(layer.weight)[0] != 0 for layer in module.layers], warned
 
@@ -110,7 +110,7 @@ def test_what_would_crowd_the_disk_goes_into_memory_with_a_warning():
     Path("temporary").mkdir()
     mapped, (warning,) = connect("fsdp", 2, "sharded").launch(with_room_for_one_weight)
     assert mapped == [True, False, False]
-    assert warning.startswith("3 MB of the whole weights")
+    assert warning.startswith("3 MB of whole tensors")
 
 
 def fit_save_test_and_fit_again(strategy):

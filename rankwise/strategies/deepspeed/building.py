@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rankwise.strategies.deepspeed.config_file import Config
+from rankwise.strategies.mapped_building import is_viewed
 
 DISPATCHING = ("torch.overrides", "torch._tensor", "torch.utils._device")
 _COMMUNICATING = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
@@ -138,7 +139,7 @@ class _GatherOnTouch(TorchFunctionMode):
                 continue  # the user's own GatheredParameters holds it
             self.gathered[id(parameter)] = parameter
         for key, parameter in list(self.gathered.items())[: -max(_KEPT_WHOLE, len(touched))]:
-            if not _is_viewed(parameter):
+            if not is_viewed(parameter):  # a write through the view would be lost
                 _put_back(self.gathered.pop(key), self._device)
 
 
@@ -157,12 +158,6 @@ def _built_on(parameter: Tensor) -> torch.device:
 def _move(parameter: Tensor, device: torch.device) -> None:
     if parameter.device != device:
         parameter.data = parameter.data.to(device)
-
-
-def _is_viewed(parameter: Tensor) -> bool:
-    """A write through a live view, such as a ``state_dict`` entry, would be lost if the parameter were sharded now."""
-    storage = parameter.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def _keep_own_part(parameter: Any) -> None:

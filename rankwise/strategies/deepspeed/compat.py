@@ -50,9 +50,9 @@ FROM_TORCH = Borrowed(
     "torch",
     TESTED_TORCH,
     {
-        "torch._C": "_storage_Use_Count DisableTorchFunctionSubclass _current_graph_task_id",
+        "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id",
         "torch._C:_autograd": "_get_current_graph_task_keep_graph",
-        "torch:UntypedStorage": "_cdata",
+        "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
         "torch:Tensor": "_version",
         "torch.nn:Module": """_parameters _forward_pre_hooks _forward_hooks _backward_hooks _state_dict_hooks
             _load_state_dict_pre_hooks""",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.settings import AUTO, ZERO, Settings
 
 _LIGHTNING_BUCKET = 200_000_000
+_SMALLEST_BUCKET = 1_000_000
 
 
 def batch_sizes(settings: Settings, *, loader: int | None, accumulation: int, ranks: int, is_derived: bool) -> Config:
@@ -30,8 +32,20 @@ def batch_sizes(settings: Settings, *, loader: int | None, accumulation: int, ra
     return {MICRO_BATCH: micro, ACCUMULATION: accumulation, "train_batch_size": total}
 
 
-def engine_config(settings: Settings, dtype: torch.dtype, *, elements: int | None = None) -> Config:
-    """For an engine whose weights have ``dtype``, in a model of so many ``elements``."""
+def buffer_sizes(elements: int, ranks: int) -> dict[str, int]:
+    """In elements, for a model of so many. DeepSpeed's defaults, the limits here, hold a billion parameters whole."""
+    bucket = max(elements // (16 * ranks), _SMALLEST_BUCKET)
+    return {
+        "reduce_bucket_size": min(bucket, _LIGHTNING_BUCKET, elements + 4096),  # it is allocated at its full size
+        "stage3_prefetch_bucket_size": min(bucket, 50_000_000),
+        "stage3_max_reuse_distance": min(2 * bucket, 1_000_000_000),
+        "stage3_max_live_parameters": min(4 * bucket, 1_000_000_000),
+        "sub_group_size": min(2 * bucket, 1_000_000_000),
+    }
+
+
+def engine_config(settings: Settings, dtype: torch.dtype, *, buffers: Mapping[str, int] | None = None) -> Config:
+    """For an engine whose weights have ``dtype``. ``buffers`` are the sizes that hold where the user gave none."""
     config: Config = _without_auto(copy.deepcopy(settings.config))
     # We build the optimizer and the scheduler, and enter autocast, ourselves.
     for key in ("optimizer", "scheduler", "torch_autocast", "train_batch_size", "managed_gradient_accumulation"):
@@ -49,9 +63,9 @@ def engine_config(settings: Settings, dtype: torch.dtype, *, elements: int | Non
         zero["overlap_comm"] = False  # with it, gradients from a step's earlier batches can miss the reduction
     elif not settings.is_users:
         zero.setdefault("overlap_comm", True)
-    if elements is not None:
-        # Buckets are allocated at their full size, however small the model.
-        zero.setdefault("reduce_bucket_size", min(_LIGHTNING_BUCKET, elements + 4096))
+    for key, size in (buffers or {}).items():
+        if (settings.stage == 3 or key == "reduce_bucket_size") and key.removeprefix("stage3_") not in zero:
+            zero.setdefault(key, size)
     zero.setdefault("allgather_bucket_size", _LIGHTNING_BUCKET)
     return config
 

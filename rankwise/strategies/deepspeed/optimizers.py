@@ -23,6 +23,7 @@ from rankwise.strategies.optimizer_kinds import (
 
 _DEEPSPEEDS_OWN = ("DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion")
 _NOT_ELEMENTWISE = {"adafactor", "fusedlamb", "lamb", "lars", "muon", "shampoo", "sparseadam"}
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _ADAMS = {torch.optim.Adam, torch.optim.AdamW}
 _DEEPSPEED_SCHEDULERS = ("LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR")
 
@@ -157,6 +158,12 @@ def check_shardable(settings: Settings, optimizer: Optimizer) -> None:
             raise ConfigurationError(f"{doubt} If so, pass zero_allow_untested_optimizer=True.")
         if allowed is None:
             rank_zero_warn(f"{doubt} If so, pass zero_allow_untested_optimizer=True to silence this.")
+
+
+def can_step_in_parts(optimizer: Optimizer) -> bool:
+    """Each sub-group is a call of ``step``. A user's hook would notice that, and so might another class."""
+    hooks = (hook for name in _STEP_HOOKS for hook in vars(optimizer).get(name, {}).values())
+    return has_known_step(optimizer) and all(getattr(hook, "__module__", "").startswith("rankwise.") for hook in hooks)
 
 
 def step_guard(settings: Settings, optimizer: Optimizer) -> AbstractContextManager[object]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -168,6 +168,15 @@ class ProxyOptimizer(Optimizer):
         for parameter in self._moments:
             if moments := self.optimizer.state.pop(parameter, None):
                 self.write_moments(parameter, moments)
+
+    def hand_back_moments(self, keep: Callable[[Tensor], Tensor]) -> None:
+        """Collective: give the user's optimizer its whole state, in the copies that ``keep`` makes."""
+        like = torch.empty(0, dtype=torch.float32, device="cpu")
+        for group in self.optimizer.param_groups:
+            for parameter in filter(self.holds, group["params"]):
+                if moments := self.read_moments(parameter):
+                    self.optimizer.state[parameter] = map_tensors(keep, place_moments(moments, like, group))
+        self.forget_moments()
 
     def release(self, *, keep_moments: bool) -> None:
         """Forget the engine. This rank's moments can stay readable, in CPU memory."""

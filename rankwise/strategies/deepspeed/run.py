@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import TrainingState, place_moments
+from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
 from rankwise.precision import Precision
 from rankwise.strategies.deepspeed import compat, empty_guard, mixed
@@ -20,7 +20,7 @@ from rankwise.strategies.deepspeed.arrivals import Arrivals
 from rankwise.strategies.deepspeed.building import make_sharder, whole_shape
 from rankwise.strategies.deepspeed.config_file import Config
 from rankwise.strategies.deepspeed.edits import Edits
-from rankwise.strategies.deepspeed.filling import engine_config
+from rankwise.strategies.deepspeed.filling import buffer_sizes, engine_config
 from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
 from rankwise.strategies.deepspeed.model_checks import (
@@ -29,7 +29,7 @@ from rankwise.strategies.deepspeed.model_checks import (
     trained_parameters,
 )
 from rankwise.strategies.deepspeed.module_changes import ModuleChanges
-from rankwise.strategies.deepspeed.optimizers import step_guard
+from rankwise.strategies.deepspeed.optimizers import can_step_in_parts, step_guard
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
 from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
 from rankwise.strategies.deepspeed.settings import ZERO, Settings
@@ -65,7 +65,10 @@ class ZeroRun:
         narrowed = None if settings.get("torch_autocast.enabled") else precision.autocast
         dtype = narrowed or common_dtype(trained or list(names), names, strict=bool(trained))
         elements = sum(whole_shape(parameter).numel() + collective.size for parameter in names)
-        self.config = engine_config(settings, dtype, elements=elements) | sizes
+        buffers = buffer_sizes(elements, collective.size)
+        if optimizer is not None and not can_step_in_parts(optimizer):
+            del buffers["sub_group_size"]
+        self.config = engine_config(settings, dtype, buffers=buffers) | sizes
         if not precision.scale_loss:
             self.config["fp16"]["loss_scale"] = settings.get("fp16.loss_scale") or 1
 
@@ -103,6 +106,8 @@ class ZeroRun:
             partitions = (ParameterPartitions if self._stage == 3 else FlatPartitions)(self.engine, collective)
             self.gradients = ZeroGradients(partitions, arrivals, collective, self._stage)
             self.proxy.bind(partitions, self.gradients)
+        is_our_choice = "sub_group_size" in buffers and settings.get(f"{ZERO}.sub_group_size") is None
+        self._chose_parts = is_our_choice and partitions is not None and len(partitions.blocks) > 1
         self._weights.bind(self._gathering, partitions)
         self._edits = Edits(names, self._weights, partitions, collective)
         held = HeldModel(self._weights, self.gradients, StateDicts(module, self._weights), changes)
@@ -178,6 +183,12 @@ class ZeroRun:
             parameter.requires_grad and not proxy.holds(parameter) for parameter in parameters_of(proxy.optimizer)
         )
 
+    def needs_whole_steps(self) -> bool:
+        """Whether the optimizer has gained a hook since we chose to step it in parts, and no step is under way."""
+        if not self._chose_parts or self.proxy is None or self.gradients is None:
+            return False
+        return not (self.gradients.pending or can_step_in_parts(self.proxy.optimizer))
+
     def step(self, options: dict[str, Any], *, fuse: bool) -> None:
         assert self.gradients is not None and self.proxy is not None
         if self.gradients.pending:
@@ -190,7 +201,7 @@ class ZeroRun:
                 self._gathering.gather_small()
         self.gradients.clear()
 
-    def end(self, *, communicate: bool, fits_one_rank: bool) -> TrainingState:
+    def end(self, *, communicate: bool, whole_moments: bool) -> TrainingState:
         """Leave ordinary parameters, and return the state that can still be saved. Whole, they may fit only the CPU."""
         module, proxy = self._module, self.proxy
         self._leave_shared_memory()
@@ -202,7 +213,7 @@ class ZeroRun:
         if communicate:
             if self._gathering is not None:
                 self._gathering.free_all()
-            with weights_on_cpu(self._collective, mapped=self._stage == 3 and not fits_one_rank) as keep:
+            with weights_on_cpu(self._collective, mapped=self._stage == 3) as keep:
                 values = self._weights.collect(keep)
         if proxy is not None:
             proxy.release(keep_moments=communicate)
@@ -214,11 +225,9 @@ class ZeroRun:
         self._weights.restore_module(values)
         if proxy is None:
             return TrainingState(module)
-        if communicate and not fits_one_rank:
+        if communicate and not whole_moments:
             return ZeroState(module, proxy)
-        for group in proxy.optimizer.param_groups if communicate else ():
-            for parameter in filter(proxy.holds, group["params"]):
-                if moments := proxy.read_moments(parameter):
-                    like = torch.empty(0, dtype=torch.float32, device="cpu")
-                    proxy.optimizer.state[parameter] = place_moments(moments, like, group)
+        if communicate:
+            with weights_on_cpu(self._collective) as keep:
+                proxy.hand_back_moments(keep)
         return TrainingState(module, [proxy.optimizer])

@@ -58,6 +58,9 @@ class ZeroState(PartitionedState):
     def shape(self, parameter: Tensor) -> torch.Size:
         return whole_shape(parameter)
 
+    def dtype(self, parameter: Tensor) -> torch.dtype:
+        return parameter.dtype if self._weights is None else self._weights.users_dtype(parameter)
+
     def read_weight(self, parameter: Tensor) -> Tensor:
         return super().read_weight(parameter) if self._weights is None else self._weights.read(parameter)
 
@@ -72,8 +75,8 @@ class ZeroState(PartitionedState):
         return nullcontext() if self._model is None else self._model.changes.set_aside(module)
 
     def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
-        dtype = parameter.dtype if self._weights is None else self._weights.users_dtype(parameter)
-        copy = nn.Parameter(self.read_weight(parameter).to(device, dtype, copy=True), parameter.requires_grad)
+        whole = self.read_weight(parameter).to(device, self.dtype(parameter), copy=True)
+        copy = nn.Parameter(whole, parameter.requires_grad)
         vars(copy).update(users_attributes(parameter))
         return copy
 

@@ -6,7 +6,7 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields, replace
 from types import ModuleType
 from typing import Any
@@ -35,6 +35,7 @@ from rankwise.strategies.deepspeed.settings import (
 )
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.gradients import Gradients, used_on_any_rank
+from rankwise.strategies.mapped_building import weights_in_files
 from rankwise.strategies.needs import Needs, Package, Workload
 from rankwise.strategies.placement import move_all_but_parameters
 
@@ -159,7 +160,7 @@ class DeepSpeed(Strategy):
         config[ZERO] |= {"memory_efficient_linear": False, "offload_param": {"device": "cpu"} if offloaded else None}
         with self._deepspeed() as deepspeed:
             sharder = make_sharder(deepspeed, config)
-        with as_if_whole(self.device), sharder:
+        with weights_in_files(), as_if_whole(self.device), sharder:
             yield
 
     def device_as_default(self, *, building: bool) -> AbstractContextManager[object]:
@@ -175,7 +176,7 @@ class DeepSpeed(Strategy):
                 self._validate_config(self.plan)
             deepspeed.checkpointing.configure(None, deepspeed_config=filling.engine_config(settings, torch.float32))
             model_checks.check_module(deepspeed, module)
-        with as_if_whole(self.device):
+        with weights_in_files() if self.stage == 3 else nullcontext(), as_if_whole(self.device):
             if self.precision.dtype is not None:
                 _convert(module, self.precision.dtype)
             if not self.stage:
@@ -235,17 +236,16 @@ class DeepSpeed(Strategy):
             self._reducer = None
         if self._run is not None:
             communicate = self.collective.is_open and (not failed or self.world_size == 1)
-            # The sharded format is for models whose state no rank can hold.
-            self._stop(communicate=communicate, fits_one_rank=not storage.is_sharded(self.context))
+            self._stop(communicate=communicate, whole_moments=not storage.is_sharded(self.context))
             if communicate:
                 self.module.cpu()
 
-    def _stop(self, *, communicate: bool, fits_one_rank: bool) -> None:
+    def _stop(self, *, communicate: bool, whole_moments: bool) -> None:
         run, self._run = self._run, None
         assert run is not None
         if self.scaler is not None and run.proxy is not None:
             self.scaler.bind(None)
-        self.state = run.end(communicate=communicate, fits_one_rank=fits_one_rank)
+        self.state = run.end(communicate=communicate, whole_moments=whole_moments)
         self.wrapper, self.gradients = self.module, Gradients()
 
     # The step.
@@ -253,17 +253,17 @@ class DeepSpeed(Strategy):
     def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run is None:
             return super().forward(function, *args, **kwargs)
-        if torch.is_grad_enabled() and self._run.has_new_parameters():
-            self._restart_with_new_parameters()
+        if torch.is_grad_enabled() and (self._run.has_new_parameters() or self._run.needs_whole_steps()):
+            self._restart()
         return self._run.forward(function, *args, **kwargs)
 
-    def _restart_with_new_parameters(self) -> None:
+    def _restart(self) -> None:
         if isinstance(self.gradients, ZeroGradients) and self.gradients.pending:
             raise ConfigurationError(
                 "Parameters were unfrozen between the backward passes of one step. DeepSpeed has to shard the model "
                 "again for them, so unfreeze them right after an optimizer step."
             )
-        self._stop(communicate=True, fits_one_rank=True)
+        self._stop(communicate=True, whole_moments=True)
         gc.collect()  # or the old engine's buffers would stay on the device beside the new one's
         self._start(self.module)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise.checkpoints.scratch import is_mapped
 from rankwise.collectives import Collective
 from rankwise.strategies.deepspeed import compat
 from rankwise.strategies.deepspeed.building import is_sharded, is_whole
@@ -40,7 +41,8 @@ class Weights:
                 whole = _gathered(parameter).to(self._dtypes[parameter])
                 compat.clean_parameter(parameter)
             else:
-                whole = parameter.data.to(self._collective.device).contiguous()
+                # Edited pages of a file would stay in memory for as long as any of it is mapped.
+                whole = parameter.data.to(self._collective.device, copy=is_mapped(parameter.data)).contiguous()
                 self._collective.broadcast_(whole)
             parameter.grad = None
             parameter.data = whole.to(dtype) if dtype and whole.is_floating_point() else whole

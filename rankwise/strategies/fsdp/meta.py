@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.mapped_building import is_pretrained, take_into_memory
 
 Initialiser = Callable[[nn.Module], object]
 
@@ -17,7 +18,12 @@ def parameters_on_meta(initialiser: Initialiser | None) -> Iterator[None]:
     """Drop each new parameter's memory if it can be initialised again. Buffers stay: few layers can remake theirs."""
 
     def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if type(parameter) is not nn.Parameter or parameter.is_meta or id(parameter) in kept:
+        if (
+            type(parameter) is not nn.Parameter
+            or parameter.is_meta
+            or id(parameter) in kept
+            or is_pretrained(parameter)
+        ):
             return None
         if initialiser is None and _own_initialiser(module) is None:
             kept.add(id(parameter))  # so that tying it to another layer does not make a copy
@@ -34,8 +40,8 @@ def parameters_on_meta(initialiser: Initialiser | None) -> Iterator[None]:
 class Materialiser:
     """Initialises meta tensors whole and on the CPU, so that they get the values that one process would draw."""
 
-    def __init__(self, root: nn.Module, initialiser: Initialiser | None) -> None:
-        self._initialiser = initialiser
+    def __init__(self, root: nn.Module, initialiser: Initialiser | None, device: torch.device) -> None:
+        self._initialiser, self._device = initialiser, device
         self._pending = {
             module: name or type(root).__name__
             for name, module in root.named_modules()
@@ -44,6 +50,8 @@ class Materialiser:
 
     def __call__(self, module: nn.Module) -> None:
         """Give ``module``'s own tensors their values. Call it on children before their parents."""
+        if self._device.type == "cpu":  # on the way to any other device, they are copied
+            take_into_memory(module)
         if module not in self._pending:
             return
         tensors = _own_tensors(module)

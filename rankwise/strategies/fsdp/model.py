@@ -163,10 +163,10 @@ class ShardedModel:
                 if not is_placed and (moments := optimizer.state.pop(original, None)):
                     state.write_moments(optimizer, shard, map_tensors(whole, moments))
 
-    def restore(self, optimizers: Sequence[Optimizer], *, fits_one_rank: bool) -> None:
-        """Collective: put the user's own parameters back, whole and on the CPU, in the module and the optimizers.
+    def restore(self, optimizers: Sequence[Optimizer]) -> None:
+        """Collective: put the user's own parameters back, whole and mapped from files, in module and optimizers.
 
-        Unless the state ``fits_one_rank``, the moments stay sharded, on the CPU, and the weights are mapped from files.
+        The moments stay sharded, on the CPU.
         """
         self.passes.reshard()
         restore_classes(self._shards)
@@ -176,8 +176,8 @@ class ShardedModel:
                 for index, shard in enumerate(group["params"]):
                     group["params"][index] = original = originals.get(shard, shard)
                     if moments := optimizer.state.pop(shard, None):
-                        optimizer.state[original] = map_tensors(_whole_on_cpu if fits_one_rank else Tensor.cpu, moments)
-        with weights_on_cpu(self._collective, mapped=not fits_one_rank) as keep:
+                        optimizer.state[original] = map_tensors(Tensor.cpu, moments)
+        with weights_on_cpu(self._collective) as keep:
             for original, shard in self._shards.items():
                 original.data = keep(whole(shard)) if isinstance(shard, DTensor) else copy_to_cpu(shard)
                 original.requires_grad_(shard.requires_grad)
@@ -218,7 +218,3 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
     # torch replays the generators of the devices that it finds in positional arguments only.
     return checkpoint(run, *args, *kwargs.values(), use_reentrant=False)
-
-
-def _whole_on_cpu(tensor: Tensor) -> Tensor:
-    return copy_to_cpu(whole(tensor))

@@ -19,7 +19,8 @@ from rankwise.strategies.fsdp.model import ShardedModel
 from rankwise.strategies.fsdp.parameters import users_attributes
 from rankwise.strategies.fsdp.root import gather
 from rankwise.strategies.fsdp.shards import count_of_parts, fill, local, spread_like, whole
-from rankwise.strategies.gradients import Gradients, Pieces, dense_values
+from rankwise.strategies.gradients import Gradients, Pieces, dense_values, parameters_of
+from rankwise.strategies.mapped_weights import weights_on_cpu
 
 
 class ShardedGradients(Gradients):
@@ -75,6 +76,15 @@ class ShardedState(PartitionedState):
         optimizer.state[parameter] = {key: map_tensors(partial(place, key), value) for key, value in moments.items()}
 
 
+def gather_moments(optimizers: Sequence[Optimizer], collective: Collective) -> None:
+    """Collective, once the model was handed back: make its optimizers' state whole too."""
+    with weights_on_cpu(collective) as keep:
+        for optimizer in optimizers:
+            for parameter in parameters_of(optimizer):
+                if moments := optimizer.state.get(parameter):
+                    optimizer.state[parameter] = map_tensors(lambda moment: keep(whole(moment)), moments)
+
+
 class LiveState(ShardedState):
     """The state while FSDP has the model."""
 
@@ -85,8 +95,11 @@ class LiveState(ShardedState):
         self._model, self._device = model, device
         self._in_use: list[Any] = []
 
-    def entries(self) -> dict[str, Any]:
+    def before_whole_weights(self) -> None:
         self._model.passes.reshard()  # a forward pass with no backward leaves gathered copies in the modules
+
+    def entries(self) -> dict[str, Any]:
+        self.before_whole_weights()
         with self._model.guards.lifted():
             entries = super().entries()
         # An override of state_dict that drops keep_vars, as peft's helper does, gives detached shards.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -32,10 +32,11 @@ from rankwise.strategies.fsdp.parameters import EditsInPasses
 from rankwise.strategies.fsdp.routes import Routes
 from rankwise.strategies.fsdp.side_outputs import SideOutputs
 from rankwise.strategies.fsdp.split_gradients import FirstGradients
-from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState
+from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState, gather_moments
 from rankwise.strategies.fsdp.tensor_guards import guarded, optimizer_errors_explained, with_mixed_tensors_explained
 from rankwise.strategies.fsdp.tensor_parallel import LayerPlan, SplitLayers, Splitting
 from rankwise.strategies.fsdp.unused import UnusedParameters, refuse_sparse_gradients
+from rankwise.strategies.mapped_building import weights_in_files
 from rankwise.strategies.mesh import MeshStrategy
 from rankwise.strategies.needs import Needs
 from rankwise.strategies.placement import share_timeout
@@ -166,13 +167,19 @@ class FSDP(MeshStrategy):
 
     # Taking the model, and giving it back.
 
-    def building(self) -> AbstractContextManager[Any]:
-        return meta.parameters_on_meta(self.param_init_fn) if self.meta_init else nullcontext()
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with (
+            weights_in_files(new_ones_too=not self.meta_init and self.world_size > 1),
+            meta.parameters_on_meta(self.param_init_fn) if self.meta_init else nullcontext(),
+        ):
+            yield
 
     def prepare(self, module: nn.Module, make_optimizers: MakeOptimizers) -> None:
         compat.BORROWED.require()
         _refuse_unshardable(module)
-        self.precision.convert_module(module)
+        with weights_in_files():
+            self.precision.convert_module(module)
         # A manual step updates weights between its forward passes, so there each submodule call is a pass of its own.
         self._manual = self.workload.training and self.workload.manual
         whole = policies.kept_whole(module, self.ignored_modules, own_parameters=self._manual)
@@ -183,7 +190,7 @@ class FSDP(MeshStrategy):
             units=set(self._units(module)),
             recomputed=self._recomputed(module),
             replicated=whole,
-            materialise=meta.Materialiser(module, self.param_init_fn),
+            materialise=meta.Materialiser(module, self.param_init_fn, self.device),
             unit_options=self._unit_options(mesh),
             reshard_root=self._manual,
             split_layers=split_layers,
@@ -284,9 +291,12 @@ class FSDP(MeshStrategy):
     def release(self, *, failed: bool) -> None:
         self._guards.close()
         if not failed or self.world_size == 1:
-            fits_one_rank = not storage.is_sharded(self.context)
-            self._model.restore(self.optimizers, fits_one_rank=fits_one_rank)
-            self.state = (TrainingState if fits_one_rank else ShardedState)(self.module, self.optimizers)
+            self._model.restore(self.optimizers)
+            if storage.is_sharded(self.context):
+                self.state = ShardedState(self.module, self.optimizers)
+            else:
+                gather_moments(self.optimizers, self.collective)
+                self.state = TrainingState(self.module, self.optimizers)
         del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._replicated
         del self._first_gradients
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rankwise.clusters import Cluster
     from rankwise.collectives.rank_order import rank_zero_first
     from rankwise.connector import connect
+    from rankwise.estimation import estimate
     from rankwise.health.preemption import Preempted
     from rankwise.launchers import Launcher
     from rankwise.lightning.trainer import Trainer
@@ -47,6 +48,7 @@ __all__ = [
     "Strategy",
     "Trainer",
     "connect",
+    "estimate",
     "rank_zero_debug",
     "rank_zero_deprecation",
     "rank_zero_first",
@@ -71,6 +73,7 @@ _HOMES = {
     "Strategy": "strategies",
     "Trainer": "lightning.trainer",
     "connect": "connector",
+    "estimate": "estimation",
     "rank_zero_first": "collectives.rank_order",
 }
 _SUBPACKAGES = (

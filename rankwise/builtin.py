@@ -82,6 +82,7 @@ STRATEGIES = _with_aliases(
     {
         "single_device": ("rankwise.strategies.single_device:SingleDevice", "One process on one device", {}),
         "single_xla": ("rankwise.strategies.xla:SingleXLA", "One process on one TPU or XLA device", {}),
+        "auto_fit": ("rankwise.estimation.auto_fit:AutoFit", "The cheapest plan that fits the devices' memory", {}),
         "horovod": ("rankwise.strategies.horovod:Horovod", "Gradients averaged over Horovod", {}),
         "ddp2": ("rankwise.strategies.ddp2:DDP2", "One batch a node, split over the node's devices", {}),
         "dp": ("rankwise.strategies.ddp2:DP", "ddp2 on one node", {}),

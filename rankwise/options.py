@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -30,10 +31,14 @@ class Options:
     """torch.distributed's back end. By default, the accelerator's."""
     gpu_memory_limit: float | None = None
     """The fraction of its GPU's memory that each process may allocate."""
+    memory_limit: int | str | None = None
+    """The memory of one device that ``strategy="auto_fit"`` plans for, in bytes or as in "80GiB". By default, all."""
     use_distributed_sampler: bool = True
     """Split loaders over the ranks."""
     global_batch_size: int | None = None
     """The rows of each optimizer step, on any number of ranks. ``batch_size`` is then the most a rank takes at once."""
+    micro_batch_size: int | None = None
+    """Under ``global_batch_size``, the most rows that a rank takes at once, if that is less than ``batch_size``."""
     exact_eval: bool = True
     """Count each evaluation sample once. False pads instead."""
     exact_lists: bool = False
@@ -76,10 +81,12 @@ class Options:
                 values[name] = _seconds(variable, env.get(variable) or defaults[name])
         if values.get("requeue_signal") is not None:
             values["requeue_signal"] = _catchable_signal(values["requeue_signal"])
-        for name, least in (("max_restarts", 0), ("min_nodes", 1), ("global_batch_size", 1)):
+        for name, least in (("max_restarts", 0), ("min_nodes", 1), ("global_batch_size", 1), ("micro_batch_size", 1)):
             count = values.get(name, defaults[name])
             if count is not defaults[name] and (type(count) is not int or count < least):
                 raise ConfigurationError(f"{name}={count!r} is not a count. Pass a whole number from {least} up.")
+        if values.get("memory_limit") is not None:
+            values["memory_limit"] = memory_in_bytes("memory_limit", values["memory_limit"])
         limit = values.get("gpu_memory_limit")
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit <= 1):
             raise ConfigurationError(
@@ -90,6 +97,14 @@ class Options:
 
 def stop_signals(options: Options) -> frozenset[signal.Signals]:
     return frozenset({signal.SIGTERM, options.requeue_signal or signal.SIGTERM})
+
+
+def memory_in_bytes(name: str, value: object) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    size = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not size or size < 1024:
+        raise ConfigurationError(f"{name}={value!r} is not a device's memory. Give bytes, or a unit, as in '80GiB'.")
+    return int(size)
 
 
 def _seconds(name: str, value: Any) -> float:

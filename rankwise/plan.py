@@ -73,6 +73,7 @@ class Plan:
             "cluster": self._explained(f"{self.cluster}, {self.launcher} launcher", "cluster"),
             "precision": self.precision + (", synchronised BatchNorm" if self.sync_batchnorm else ""),
             **({"optimizer": _FUSED} if self.fused_optimizer else {}),
+            **({"memory": self.reasons["memory"].replace("\n", "\n" + " " * 13)} if "memory" in self.reasons else {}),
             **(notes or {}),
         }
         heading = f"rankwise: {_count(self.world_size, 'rank')} on {_count(self.num_nodes, 'node')}"

@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+import psutil
 import torch
 
 from rankwise.accelerators.base import Accelerator
@@ -28,3 +29,12 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     except (OSError, ValueError):  # no cgroup, or a quota of "max"
         return cores
     return max(1, min(cores, math.ceil(quota / period)))
+
+
+def usable_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
+    """The machine's memory in bytes, capped by a container's limit."""
+    total: int = psutil.virtual_memory().total
+    try:
+        return min(total, int(limit_file.read_text()))
+    except (OSError, ValueError):  # no cgroup, or a limit of "max"
+        return total

@@ -26,6 +26,11 @@ class CUDA(Accelerator):
         _order_devices()
         return str(getattr(torch.cuda.get_device_properties(index), "uuid", "")) or None
 
+    def memory(self, index: int) -> int:
+        """In bytes. This initialises CUDA, but opens no context."""
+        _order_devices()
+        return int(torch.cuda.get_device_properties(index).total_memory)
+
     def activate(self, plan: DevicePlan, index: int) -> torch.device:
         _order_devices()
         torch.cuda.set_device(index)

@@ -57,9 +57,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     verify = add("verify", "Train a script for a few steps on CPU ranks and in one process, and compare.")
     add_verify_flags(verify)
-    verify.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
-    verify.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
-    verify.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
+    estimate = add("estimate", "Show each strategy's peak memory for a script, and whether it fits. Needs no device.")
+    add_estimate_flags(estimate)
+    for each in (verify, estimate):
+        each.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
+        each.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
+        each.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
 
     consolidate = add("consolidate", "Turn a sharded checkpoint into one Lightning file, or any into safetensors.")
     consolidate.add_argument("directory", metavar="CHECKPOINT", help="a path or an fsspec URL")
@@ -81,6 +84,11 @@ def build_parser() -> argparse.ArgumentParser:
 def add_verify_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--steps", type=int, default=5, metavar="N", help="optimizer steps to compare (default: 5)")
     command.add_argument("--tolerance", type=float, metavar="X", help="the relative difference that counts as rounding")
+    _add_flags(command)
+
+
+def add_estimate_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GiB (default: that of those here)")
     _add_flags(command)
 
 

@@ -1,15 +1,13 @@
 """``rankwise verify``."""
 
 import argparse
-import os
-import signal
 import sys
 import textwrap
 from dataclasses import asdict
 
 from rankwise.cli.arguments import add_verify_flags, given_flags
-from rankwise.cli.output import only_the_report_on_stdout, print_json
-from rankwise.cli.run import check_module, check_script
+from rankwise.cli.output import print_json
+from rankwise.cli.scripts import running_script, script_command
 from rankwise.connector import connect
 from rankwise.connector.flags import is_auto, parse_devices
 from rankwise.errors import ConfigurationError
@@ -23,18 +21,8 @@ _DEFAULT_DEVICES = 2
 
 def execute(arguments: argparse.Namespace) -> int:
     request = _request(arguments)
-    script = request.command[0]
-    # As Python itself would: the script's folder comes first, or the working directory for -m.
-    folder = os.getcwd() if request.is_module else os.path.dirname(os.path.realpath(script))
-    path, sys.path = sys.path, [folder, *sys.path]
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the runs are ended
-    try:
-        with only_the_report_on_stdout():
-            (check_module if request.is_module else check_script)(script)
-            report = verify(request, lambda text: print(text, file=sys.stderr, flush=True))
-    finally:
-        sys.path = path
-        signal.signal(signal.SIGTERM, handler)
+    with running_script(request.command[0], is_module=request.is_module):
+        report = verify(request, lambda text: print(text, file=sys.stderr, flush=True))
     if arguments.json:
         print_json({"ok": report.verdict == "agree", "command": request.command, **asdict(report)})
     else:
@@ -43,15 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _request(arguments: argparse.Namespace) -> Request:
-    words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
-    if not words:
-        raise ConfigurationError("No script was given. Name it, as in: rankwise verify train.py --strategy fsdp")
-    end = words.index("--") if "--" in words else len(words)
-    # Our flags may follow the script. What is not ours is the script's, as is everything after "--".
-    parser = argparse.ArgumentParser(prog="rankwise verify", add_help=False, allow_abbrev=False)
-    parser.add_argument("--json", action="store_true")
-    add_verify_flags(parser)
-    _, scripts = parser.parse_known_args(words[1:end], arguments)
+    command = script_command(arguments, add_verify_flags, "--strategy fsdp")
     flags = given_flags(arguments)
     for name, only in (("accelerator", "cpu"), ("cluster", "local")):
         if (given := flags.pop(name, only)) not in (only, "auto"):
@@ -63,7 +43,7 @@ def _request(arguments: argparse.Namespace) -> Request:
     if arguments.tolerance is not None and not 0 < arguments.tolerance < 1:
         raise ConfigurationError(f"--tolerance {arguments.tolerance} is not between 0 and 1. Pass one like 1e-2.")
     request = Request(
-        command=(words[0], *scripts, *words[end + 1 :]),
+        command=command,
         is_module=arguments.is_module,
         steps=arguments.steps,
         tolerance=arguments.tolerance,

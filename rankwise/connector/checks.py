@@ -61,6 +61,20 @@ def check_needs(plan: Plan, needs: Needs) -> None:
         )
 
 
+def check_options(plan: Plan) -> None:
+    options = plan.options
+    if options.memory_limit is not None and plan.distributed_type != "auto_fit":
+        raise ConfigurationError(
+            f"memory_limit={options.memory_limit} is what strategy='auto_fit' plans for, and has no effect under "
+            f"strategy={plan.strategy!r}. Use 'auto_fit', or drop it."
+        )
+    if options.micro_batch_size and not options.global_batch_size:
+        raise ConfigurationError(
+            f"micro_batch_size={options.micro_batch_size} divides the steps of global_batch_size, which is not set. "
+            "Set that too, or lower the loader's batch_size."
+        )
+
+
 def check_backend(plan: Plan) -> None:
     backend = plan.options.process_group_backend
     if backend is None or plan.remote:  # whose ranks may have another build of torch

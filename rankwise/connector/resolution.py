@@ -85,6 +85,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
         parts=Parts(accelerator=accelerator, cluster=cluster, precision=precision),
     )
     checks.check_needs(plan, strategy.needs)
+    checks.check_options(plan)
     checks.check_backend(plan)
     starter.check(plan)
     accelerator.check(plan)

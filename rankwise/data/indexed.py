@@ -141,7 +141,7 @@ class IndexedReader(Reader):
     @property
     def layout(self) -> list[int]:
         rows = global_rows(self.context, self.purpose)
-        return [self.context.data_replica[1], self._source.size or 1, *([rows] if rows else [])]
+        return [self.context.data_replica[1], self._batch_split(split=self._shared).size, *([rows] if rows else [])]
 
     def _without_rows(self, cursor: LoaderCursor, rows: int) -> LoaderCursor:
         return replace(cursor, place=cursor.place._replace(used=cursor.place.used - rows))

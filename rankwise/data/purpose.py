@@ -30,5 +30,6 @@ def batch_split_for(
     else:
         tail = Tail.WHOLE_DROP if drop_last else Tail.EXACT
     if rows := global_rows(context, purpose):
-        return GlobalBatchSplit(index=index, count=parts, size=size or 1, tail=tail, rows=rows)
+        size = min(size or 1, context.options.micro_batch_size or size or 1)
+        return GlobalBatchSplit(index=index, count=parts, size=size, tail=tail, rows=rows)
     return BatchSplit(index=index, count=parts, size=size or 1, tail=tail)

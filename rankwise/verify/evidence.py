@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import rankwise
 from rankwise.containers import tensors_in
 
 _RANDOM = {
@@ -32,7 +31,8 @@ _MEANS = (
     "binary_cross_entropy_with_logits",
 )
 _MEAN_REDUCTION = 1
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(rankwise.__file__) + os.sep)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE + os.sep)
 _SAMPLED_VALUES = 64
 
 Site = tuple[int, str]

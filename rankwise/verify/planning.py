@@ -21,7 +21,7 @@ from rankwise.verify.request import Outcome, Request
 from rankwise.verify.trace import Trace
 
 # They concern hardware and schedulers that the check does not use.
-_SET_ASIDE = ("launcher", "process_group_backend", "gpu_memory_limit", "max_restarts", "min_nodes")
+_SET_ASIDE = ("launcher", "process_group_backend", "gpu_memory_limit", "memory_limit", "max_restarts", "min_nodes")
 _WIDE_PRECISIONS = ("32-true", "64-true")
 
 Choose = Callable[[Flags, Mapping[str, str], Machine], tuple[Strategy, Plan]]
@@ -65,6 +65,9 @@ class Planner:
         if is_auto(strategy) or (request.world_size > 1 and not _made(strategy).needs.several_devices):
             strategy = "ddp"
         made = _made(strategy)
+        if made.needs.distributed_type == "auto_fit":
+            message = "auto_fit chooses by the devices' memory. Name the strategy to check with --strategy."
+            self.trace.end(Outcome(kind="undecided", message=message))
         scripts = {**made.given_options, **flags.options}
         asked = (scripts | options).get("launcher") or made.needs.launchers[0]
         can_fork = request.num_nodes == 1 and "fork" in made.needs.launchers

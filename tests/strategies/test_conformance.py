@@ -6,7 +6,7 @@ import rankwise
 from rankwise.registry import STRATEGIES
 from rankwise.testing import check_strategy
 
-ELSEWHERE = ("horovod", "xla")  # modules whose engines have suites of their own
+ELSEWHERE = ("horovod", "xla", "auto_fit")  # modules whose engines have suites of their own
 # Named, which leaves out the kinds of models: tests/testing/test_kinds.py runs those under each engine.
 CHECKS = ["collectives", "same weights", "accumulation", "clipping by norm", "clipping by value"]
 CHECKS += ["unused parameters", "checkpoint round trip", "re-running"]

@@ -48,7 +48,10 @@ class GlobalBatch:
                 f"{len(readers)}. Join their datasets in one loader, or drop global_batch_size."
             )
         self._accumulation = accumulation = readers[0].batches_a_step
-        if self._asked not in (1, accumulation):
+        # micro_batch_size multiplies an accumulation that is right for the loader's own batches.
+        own = getattr(trainer.train_dataloader, "batch_size", 0) or 0
+        is_split = self._asked * own * self._feed.context.data_replica[1] == self._size
+        if self._asked not in (1, accumulation) and not is_split:
             raise self._contradiction(f"accumulate_grad_batches={self._asked}")
         if any(isinstance(each, self._scheduler_type) for each in trainer.callbacks):
             raise self._contradiction("a GradientAccumulationScheduler")

@@ -34,6 +34,7 @@ def workload_of(trainer: Trainer, module: LightningModule, context: RankContext 
 
 def _accumulation(trainer: Trainer, context: RankContext | None) -> int:
     if context is not None and (rows := context.options.global_batch_size) and (batch_size := _batch_size(trainer)):
+        batch_size = min(batch_size, context.options.micro_batch_size or batch_size)
         return math.ceil(rows / (batch_size * context.data_replica[1]))
     return int(trainer.accumulate_grad_batches)
 

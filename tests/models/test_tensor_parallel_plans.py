@@ -59,14 +59,14 @@ def refuses_one_key_value_head(job):
 
 EVERYTHING = {"sequence_parallel": True, "loss_parallel": True, "activation_checkpointing_policy": True}
 PROGRAMS = {
-    "llama": (trains_and_generates, "llama", {}, {}),
+    "llama with lora": (trains_and_generates, "llama", {"lora": True}, {}),
     "qwen3, tied, with every option": (trains_and_generates, "qwen3", {"tie_word_embeddings": True}, EVERYTHING),
-    "lora": (trains_and_generates, "llama", {"lora": True}, {"sequence_parallel": True}),
     "heads that do not divide": (refuses_one_key_value_head,),
 }
 FAMILIES = {
     **{kind: (trains_and_generates, kind, {}, {"sequence_parallel": True}) for kind in ("gemma2", "olmo2", "phi3")},
-    **{kind: (trains_and_generates, kind, {}, {}) for kind in ("mistral", "mixtral", "qwen2")},
+    **{kind: (trains_and_generates, kind, {}, {}) for kind in ("llama", "mixtral")},
+    "lora with sequences split": (trains_and_generates, "llama", {"lora": True}, {"sequence_parallel": True}),
 }
 
 

@@ -123,7 +123,7 @@ def install_storages():
 
 def install():
     # Each name gets a function of its own: torch._dynamo refuses one function under two names.
-    for name in ("synchronize", "empty_cache", "set_rng_state", "set_per_process_memory_fraction"):
+    for name in ("synchronize", "empty_cache", "set_rng_state", "manual_seed", "set_per_process_memory_fraction"):
         setattr(torch.cuda, name, lambda *args, **kwargs: None)
     vars(torch.cuda).update(
         is_available=lambda: bool(visible_cards()),

@@ -6,6 +6,7 @@ the parts. Every other layer gets the whole sequence, and those that add up the 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -84,6 +85,8 @@ class SequenceParts:
             for layer in (each for child in block.children() for each in policies.callable_parts(child)):
                 if self._is_norm(layer):
                     layer.register_forward_pre_hook(partial(_split_input, mesh), with_kwargs=True)
+                elif isinstance(layer, nn.Linear) and layer not in self._styles:
+                    vars(layer)["forward"] = partial(_whole_linear, mesh, width, layer.forward)
                 elif any(True for _ in layer.parameters()):
                     layer.register_forward_pre_hook(_join_inputs, with_kwargs=True)
                     is_split = any(each in self._styles for each in layer.modules())
@@ -126,11 +129,20 @@ def _join_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return tuple(map(_joined, args)), {name: _joined(each) for name, each in kwargs.items()}
 
 
-def _split_output(mesh: DeviceMesh, width: int, _: nn.Module, __: object, output: Any) -> Any:
+def _whole_linear(mesh: DeviceMesh, width: int, stock: Callable[[Tensor], Tensor], input: Tensor) -> Any:
+    """In a block that does its attention itself, one such layer leaves the split activations, and another returns."""
+    return stock(input.full_tensor()) if isinstance(input, DTensor) else _as_split(mesh, width, stock(input))
+
+
+def _as_split(mesh: DeviceMesh, width: int, output: Any) -> Any:
     if type(output) is tuple and output:
-        return (_split_output(mesh, width, _, __, output[0]), *output[1:])
+        return (_as_split(mesh, width, output[0]), *output[1:])
     is_stream = isinstance(output, Tensor) and output.dim() == 3 and output.shape[-1] == width
     return _split(output, mesh) if is_stream else output
+
+
+def _split_output(mesh: DeviceMesh, width: int, _: nn.Module, __: object, output: Any) -> Any:
+    return _as_split(mesh, width, output)
 
 
 def _join_output(_: nn.Module, __: object, output: Any) -> Any:

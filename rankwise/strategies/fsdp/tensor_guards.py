@@ -67,7 +67,13 @@ def guarded(tensors: Mapping[Tensor, Guarded], group: Collective) -> Iterator[No
 def with_mixed_tensors_explained(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     try:
         return function(*args, **kwargs)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
+        if "must have the same mesh" in str(error):
+            raise ConfigurationError(
+                "Parameters that tensor_parallel splits were combined with ones that it does not, as torch's "
+                "clip_grad_norm_ does. Clip with strategy.step(optimizer, clip_norm=...), gradient_clip_val or "
+                f"self.clip_gradients. To read weights, do so inside {WHOLE_WEIGHTS}."
+            ) from error
         if _MIXED_TENSORS not in str(error):
             raise
         if "nll_loss" in str(error):

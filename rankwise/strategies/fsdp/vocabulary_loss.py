@@ -32,7 +32,8 @@ def backward_of(loss: Tensor) -> AbstractContextManager[object]:
     """A loss that was computed under ``loss_parallel`` needs that in backward too, which a Trainer calls elsewhere."""
     nodes: list[Any] = list(islice(nodes_behind(loss), _NODES_NEAR_A_LOSS))
     for node in nodes:
-        if node.name().startswith("NllLoss") and node._raw_saved_self.unpack_hook is None:
+        # To read what activation checkpointing has dropped would recompute it here.
+        if node.name().startswith("NllLoss") and getattr(node._raw_saved_self, "unpack_hook", None) is None:
             scores = node._saved_self
             if isinstance(scores, DTensor) and Shard(min(1, scores.dim() - 1)) in scores.placements:
                 return _loss_parallel()

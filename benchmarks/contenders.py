@@ -130,9 +130,10 @@ def accelerate(workload: Workload) -> float:
 
 
 def accelerate_zero(workload: Workload) -> float:
-    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 
     deepspeed = load_deepspeed()
+    PartialState(cpu=True)  # Accelerator(cpu=True) would ignore the plugin, and without it sees only one CPU rank
     library, module = (
         Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False)),
         workload.model(),

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rankwise.estimation import estimate
     from rankwise.health.preemption import Preempted
     from rankwise.launchers import Launcher
+    from rankwise.lightning.monitor import TimingsMonitor
     from rankwise.lightning.trainer import Trainer
     from rankwise.plan import Plan
     from rankwise.precision import Precision
@@ -46,6 +47,7 @@ __all__ = [
     "RankFailedError",
     "RankwiseError",
     "Strategy",
+    "TimingsMonitor",
     "Trainer",
     "connect",
     "estimate",
@@ -71,6 +73,7 @@ _HOMES = {
     "Precision": "precision",
     "Preempted": "health.preemption",
     "Strategy": "strategies",
+    "TimingsMonitor": "lightning.monitor",
     "Trainer": "lightning.trainer",
     "connect": "connector",
     "estimate": "estimation",

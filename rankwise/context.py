@@ -66,9 +66,11 @@ class RankContext:
         replicas: dict[int, tuple[int, ...]] = {rank: (rank,) for rank in range(world.size)}
         if data_replica[1] < world.size:
             parts = world.gather_objects(data_replica[0])
-            places = [parts[:rank].count(part) for rank, part in enumerate(parts)]
+            replicas, places = {}, []
+            for rank, part in enumerate(parts):
+                replicas[part] = (*replicas.get(part, ()), rank)
+                places.append(len(replicas[part]) - 1)
             replica, data_parallel = (subgroup(world, colours, self.options.timeout) for colours in (parts, places))
-            replicas = {part: tuple(rank for rank, each in enumerate(parts) if each == part) for part in parts}
         return replace(
             self,
             data_replica=data_replica,

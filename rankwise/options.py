@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import os
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -61,6 +62,8 @@ class Options:
     """Use torch's fused Adam and AdamW kernels where they are known to be right."""
     check_replicas: bool = True
     """Compare the ranks' weights and optimizer settings now and then, and end the job if they differ."""
+    timeline: str | None = None
+    """A file to which rank zero writes all ranks' steps and waits when training ends, for Perfetto."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], env: Mapping[str, str]) -> Options:
@@ -92,6 +95,10 @@ class Options:
             raise ConfigurationError(
                 f"gpu_memory_limit={limit!r} is not a fraction of the GPU's memory. Pass a number above 0, up to 1."
             )
+        if (path := values.get("timeline")) is not None:
+            if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+                raise ConfigurationError(f"timeline={path!r} is not a path. Name a file, such as 'timeline.json'.")
+            values["timeline"] = os.fspath(path)
         return cls(**values)
 
 

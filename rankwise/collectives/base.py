@@ -6,13 +6,14 @@ import io
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from rankwise.containers import leaves_in, map_leaves, without_mesh
 from rankwise.diagnostics import activity, stacks, wording
@@ -23,8 +24,18 @@ T = TypeVar("T")
 
 _OPERATIONS = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max", "product": "product"}
 _FOLDS: dict[str, Any] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
 _HEADER_BYTES = 16  # the tag, padded so that what follows is aligned for every dtype
 _ENCLOSED_BYTES = 496
+_LARGEST_SMALL_GROUP = 8
+_ENCLOSED_NUMBERS = 30  # in a large group, as float64
+_EXACT_IN_FLOAT64 = (torch.bool, torch.uint8, torch.int32, torch.float32, torch.float64)
+_SHIFTED_BYTES = 2**16  # beyond which bandwidth matters more than rounds
 
 
 class Collective(ABC):
@@ -34,6 +45,9 @@ class Collective(ABC):
 
     A transport pairs up whatever comes next, or aborts if the sizes differ. So each call starts with an exchange of
     one fixed size that carries the call's tag, and a small CPU tensor rides in it, which leaves one round in all.
+
+    A small group gathers these envelopes. A large one reduces them to their maximum, so that what a rank receives does
+    not grow with the group, and then only a minimum or a maximum can ride along.
     """
 
     compares_tags = False
@@ -65,6 +79,24 @@ class Collective(ABC):
     def _broadcast(self, tensor: Tensor, src: int) -> None:
         """Overwrite a contiguous tensor with rank ``src``'s."""
 
+    def _gather_on_first(self, tensor: Tensor) -> Tensor | None:
+        """``_all_gather`` of a CPU tensor, where only rank zero needs the result."""
+        return self._all_gather(tensor)
+
+    @property
+    def can_shift(self) -> bool:
+        """True where the transport has ``_shift``, and its own reduction goes round a ring, as gloo's does."""
+        return False
+
+    def _shift(self, tensor: Tensor, distance: int) -> Tensor:
+        """Send a CPU tensor to the rank ``distance`` below, and return that of the rank ``distance`` above."""
+        raise NotImplementedError
+
+    @property
+    def is_large(self) -> bool:
+        """True where hearing from every rank costs more than a further round."""
+        return self.size > _LARGEST_SMALL_GROUP
+
     @property
     def is_open(self) -> bool:
         """False once the connections are gone: users' code may destroy the process group."""
@@ -72,12 +104,12 @@ class Collective(ABC):
 
     def barrier(self) -> None:
         if self.is_open:
-            with operation("barrier", self.size):
+            with self._operation("barrier"):
                 self._label()
                 if self.compares_tags or self.size == 1:
                     self._barrier()
                 else:
-                    self._exchange_tags()
+                    self._compare_tags()
 
     def reduce(self, value: Any, op: str = "mean", *, sync_grads: bool = False) -> Any:
         """The reduction of a tensor, a number or a container of them. The argument is left as it was."""
@@ -106,7 +138,7 @@ class Collective(ABC):
             bundles.setdefault((tensor.dtype, tensor.device) if tensor.dim() == 0 else place, []).append(place)
         totals = [tensor.detach() for tensor in tensors]
         for places in bundles.values():
-            with operation("reduce", self.size):
+            with self._operation("reduce"):
                 if len(places) == 1:
                     (place,) = places
                     totals[place] = totals[place].clone(memory_format=torch.contiguous_format)
@@ -121,7 +153,8 @@ class Collective(ABC):
     def reduce_(self, tensor: Tensor, op: str = "mean", *, reported_as: str | None = None) -> None:
         """Reduce one tensor in place. This is for gradients, so no round is spent on checking that the ranks agree."""
         op = _operation_named(op)
-        with operation(reported_as) if reported_as else operation("reduce", self.size), _contiguous(tensor) as dense:
+        marked = operation(reported_as, waits=self.size > 1) if reported_as else self._operation("reduce")
+        with marked, _contiguous(tensor) as dense:
             self._reduce(dense, "sum" if op == "mean" else op, checked=False)
             if op == "mean":
                 dense.div_(self.size)
@@ -131,7 +164,7 @@ class Collective(ABC):
 
         def gather_leaf(leaf: Tensor | float) -> Any:
             tensor = _as_tensor(leaf)
-            with operation("all_gather", self.size):
+            with self._operation("all_gather"):
                 if sync_grads:
                     return cast(Any, _Gather).apply(tensor, self)
                 return self._gather(tensor.detach().contiguous())
@@ -141,22 +174,25 @@ class Collective(ABC):
     def broadcast_(self, tensor: Tensor, src: int = 0) -> None:
         """Overwrite one tensor with rank ``src``'s. Like ``reduce_``, it spends no round on checking."""
         self._check_source(src)
-        with operation("broadcast", self.size), _contiguous(tensor) as dense:
+        with self._operation("broadcast"), _contiguous(tensor) as dense:
             self._label(f"src={src}", dense.dtype, dense.shape)
             if self._encloses(dense):
                 dense.copy_(self._exchange_tags(dense)[src])
-            else:
-                self._broadcast(dense, src)
+                return
+            if _is_small(dense):
+                self._check_before(dense)
+            self._broadcast(dense, src)
 
     def broadcast(self, value: T, src: int = 0) -> T:
         """Rank ``src``'s picklable object."""
         self._check_source(src)
         if self.size == 1 or not self.is_open:
             return value
-        with operation("broadcast", self.size):
+        with self._operation("broadcast"):
             payload = _encode(value) if self.rank == src else None
             self._label(f"src={src}")
-            length = self._lengths(payload)[src]
+            own = 0 if payload is None else len(payload)
+            length = self._highest(own)[0] if self.is_large else self._lengths(own)[src]
             if payload is None:
                 payload = torch.empty(length, dtype=torch.uint8, device="cpu")
             self._broadcast(payload, src)
@@ -166,9 +202,34 @@ class Collective(ABC):
         """Every rank's picklable object, in rank order, on every rank."""
         if self.size == 1:
             return [value]
-        with operation("gather_objects", self.size):
+        with self._operation("gather_objects"):
             self._label()
             return self._gather_encoded(value)
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """``gather_objects``, where only rank zero needs the result. In a large group the others get an empty list."""
+        if not self.is_large:
+            return self.gather_objects(value)
+        with self._operation("gather_on_first"):
+            self._label()
+            payload = _encode(value)
+            (longest,) = self._highest(len(payload))
+            lengths = self._gather_on_first(torch.tensor(len(payload), device="cpu"))
+            rows = self._gather_on_first(_padded(payload, longest))
+        if self.rank != 0 or rows is None or lengths is None:
+            return []
+        return [self._decode(row[:length]) for row, length in zip(rows, lengths.tolist(), strict=True)]
+
+    def is_known_equal(self, value: object) -> bool:
+        """Collective: whether all ranks have a value with this ``repr``, so that a gather can be spared.
+
+        A small group says False without asking, since its gather is no dearer than the question.
+        """
+        if not self.is_large:
+            return False
+        with self._operation("a comparison of the ranks' values"):
+            self._label()
+            return self._all_have(value if isinstance(value, bytes) else repr(value).encode())
 
     def mismatched(self) -> NoReturn:
         """Raise the error for tags that differ. Every rank calls this, and the transport must still work."""
@@ -184,18 +245,58 @@ class Collective(ABC):
         message = wording.different_collectives(dict(enumerate(places)))
         raise RankwiseError(message[0].upper() + message[1:])
 
+    def _operation(self, name: str) -> AbstractContextManager[None]:
+        return operation(name, self.size, waits=self.size > 1)
+
     def _label(self, *arguments: object) -> None:
         self._arguments = arguments
         self.tag = _tag_for(activity.name_of(activity.current().open), arguments)
 
     def _encloses(self, tensor: Tensor) -> bool:
-        return (
-            self.size > 1 and not self.compares_tags and _is_dense_cpu(tensor) and 0 < tensor.nbytes <= _ENCLOSED_BYTES
-        )
+        return 1 < self.size <= _LARGEST_SMALL_GROUP and not self.compares_tags and _is_small(tensor)
 
     def _check_before(self, tensor: Tensor) -> None:
         if self.size > 1 and not (self.compares_tags and _is_dense_cpu(tensor)):
+            self._compare_tags()
+
+    def _compare_tags(self) -> None:
+        if self.is_large:
+            self._highest()
+        else:
             self._exchange_tags()
+
+    def _highest(self, *numbers: int) -> list[int]:
+        found = self._reduce_tags(torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        return [int(each) for each in found.tolist()]
+
+    def _all_have(self, data: bytes | memoryview) -> bool:
+        digest = xxh3_64_intdigest(data) >> 11  # as many bits as a float64 holds
+        return self._highest(digest, -digest) == [digest, -digest]
+
+    def _reduce_tags(self, enclosed: Tensor) -> Tensor:
+        """Check that all ranks are in the same call, and return the maximum of their flat ``enclosed``."""
+        envelope = torch.tensor([self.tag, -self.tag] + [0] * _ENCLOSED_NUMBERS, dtype=torch.float64, device="cpu")
+        envelope[2 : 2 + len(enclosed)] = enclosed
+        self._combine(envelope, "max")
+        if envelope[:2].tolist() != [self.tag, -self.tag]:
+            self.mismatched()
+        return envelope[2 : 2 + len(enclosed)]
+
+    def _combine(self, tensor: Tensor, op: str) -> None:
+        """``_all_reduce``, for a short CPU tensor in about log2(size) rounds, where a ring takes twice ``size``.
+
+        Every rank makes equally many calls, because the watchdog tells by those counts who is behind.
+        """
+        if not (self.is_large and _is_dense_cpu(tensor) and 0 < tensor.nbytes <= _SHIFTED_BYTES and self.can_shift):
+            self._all_reduce(tensor, op)
+            return
+        may_count_twice = op in ("min", "max")
+        for distance in (2**power for power in range((self.size - 1).bit_length())):
+            received = self._shift(tensor, distance)
+            if may_count_twice or self.rank + distance < self.size:
+                _COMBINE[op](tensor, received, out=tensor)
+        if not may_count_twice:  # each rank holds the total from itself upwards
+            self._broadcast(tensor, 0)
 
     def _exchange_tags(self, enclosed: Tensor | None = None) -> Tensor:
         """Check that all ranks are in the same call, and return every rank's ``enclosed``."""
@@ -216,9 +317,15 @@ class Collective(ABC):
         if self._encloses(tensor):
             tensor.copy_(_FOLDS[op](self._exchange_tags(tensor), 0))
             return
+        if self.is_large and not self.compares_tags and _is_small(tensor):
+            if op in ("min", "max") and tensor.dtype in _EXACT_IN_FLOAT64 and tensor.numel() <= _ENCLOSED_NUMBERS:
+                sign = 1 if op == "max" else -1
+                tensor.copy_(sign * self._reduce_tags(sign * tensor.flatten().double()).view(tensor.shape))
+                return
+            checked = True
         if checked:
             self._check_before(tensor)
-        self._all_reduce(tensor, op)
+        self._combine(tensor, op)
 
     def _gather(self, tensor: Tensor) -> Tensor:
         self._label(tensor.dtype, tensor.shape)
@@ -227,14 +334,18 @@ class Collective(ABC):
         self._check_before(tensor)
         return self._all_gather(tensor)
 
-    def _lengths(self, payload: Tensor | None) -> list[int]:
-        length = torch.tensor([0 if payload is None else len(payload)], device="cpu")
-        return (self._all_gather(length) if self.compares_tags else self._exchange_tags(length)).flatten().tolist()
+    def _lengths(self, own: int) -> list[int]:
+        length = torch.tensor([own], device="cpu")
+        return (self._exchange_tags(length) if self._encloses(length) else self._all_gather(length)).flatten().tolist()
 
     def _gather_encoded(self, value: T) -> list[T]:
-        payload = _encode(value)
-        lengths = self._lengths(payload)
-        rows = self._all_gather(torch.nn.functional.pad(payload, (0, max(lengths) - len(payload))))
+        data = _pickled(value)
+        payload = torch.frombuffer(data, dtype=torch.uint8)
+        if self.is_large and self._all_have(data):  # most gathers ask whether the ranks agree, and they do
+            is_immutable = isinstance(value, int | float | str | bytes | None)
+            return [value if is_immutable else self._decode(payload) for _ in range(self.size)]
+        lengths = self._lengths(len(payload))
+        rows = self._all_gather(_padded(payload, max(lengths)))
         return [self._decode(row[:length]) for row, length in zip(rows, lengths, strict=True)]
 
     def _decode(self, payload: Tensor) -> Any:
@@ -306,6 +417,14 @@ def _is_dense_cpu(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
 
 
+def _is_small(tensor: Tensor) -> bool:
+    return _is_dense_cpu(tensor) and 0 < tensor.nbytes <= _ENCLOSED_BYTES
+
+
+def _padded(payload: Tensor, length: int) -> Tensor:
+    return torch.nn.functional.pad(payload, (0, length - len(payload)))
+
+
 def _is_numeric(value: object) -> bool:
     return isinstance(value, Tensor | int | float)
 
@@ -316,10 +435,14 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
-def _encode(value: object) -> Tensor:
+def _pickled(value: object) -> memoryview:
     buffer = io.BytesIO()
     torch.save(value, buffer, pickle_protocol=4)  # the default has no room for 4 GB, and writes bytes as text
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    return buffer.getbuffer()
+
+
+def _encode(value: object) -> Tensor:
+    return torch.frombuffer(_pickled(value), dtype=torch.uint8)
 
 
 @contextmanager

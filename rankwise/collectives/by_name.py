@@ -54,7 +54,8 @@ class NamedReducer(Generic[Name]):
             has_new_names, *numbers = totals.tolist()
             if not has_new_names:
                 break
-            for names in self._collective.gather_objects({name: part.op for name, part in own.items()}):
+            mine = {name: part.op for name, part in own.items()}
+            for names in [mine] if self._collective.is_known_equal(mine) else self._collective.gather_objects(mine):
                 self._ops = self._ops | names | self._ops
         weights, ops = numbers[: len(parts)], list(self._ops.values())
         if not any(weights):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 
 import torch
 
@@ -20,13 +21,14 @@ class Flag(enum.IntFlag):
     FINISH = enum.auto()
     """A Trainer's ``should_stop``, which unlike STOP can be taken back."""
     VALIDATE = enum.auto()
+    MEET = enum.auto()
     VOTE = enum.auto()
 
 
 PREEMPTED = Flag.TERMINATE | Flag.REQUEUE
 _LASTING = int(PREEMPTED | Flag.STOP)
 _BITS = range(Flag.VOTE.bit_length())
-_VOTE = int(Flag.VOTE)
+_MEET, _VOTE = int(Flag.MEET), int(Flag.VOTE)
 
 
 class Control:
@@ -36,6 +38,9 @@ class Control:
         self.collective = collective
         self.agreed = Flag.NONE
         """STOP, TERMINATE and REQUEUE, from the exchange on that carried them. The same on every rank."""
+        self.meeting: Callable[[], None] | None = None
+        """A collective that all ranks run right after the next exchange, once any has set ``wants_meeting``."""
+        self.wants_meeting = False
         self._requested: set[int] = set()  # adding is atomic, and a signal handler may interrupt any other update
         self._held = Flag.NONE
         self._exchanged = False
@@ -70,6 +75,7 @@ class Control:
     def _combine(self, once: Flag, name: str | None = None) -> Flag:
         vote, self._vote = self._vote, None
         bits = int(once) | _union(self._requested) | (_VOTE if vote is not None and vote.mine else 0)
+        bits |= _MEET * self.wants_meeting
         if self.collective.size > 1:
             # A maximum for each bit, because not every transport has a bitwise or.
             raised = torch.tensor([bits >> bit & 1 for bit in _BITS], dtype=torch.int32, device="cpu")
@@ -78,7 +84,10 @@ class Control:
         if vote is not None:
             vote.outcome = bool(bits & _VOTE)
         self._exchanged = True
-        return Flag(bits & ~_VOTE)
+        if bits & _MEET and self.meeting is not None:
+            self.wants_meeting = False
+            self.meeting()
+        return Flag(bits & ~(_MEET | _VOTE))
 
     def poll(self) -> Flag:
         """The agreed flags at a step boundary. Communicates only if nothing has since the last boundary."""

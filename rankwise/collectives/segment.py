@@ -19,7 +19,7 @@ from typing import Any
 
 from rankwise.accelerators.cpu import usable_cores
 from rankwise.collectives.base import Collective
-from rankwise.diagnostics.activity import job_is_lost
+from rankwise.diagnostics.activity import job_is_lost, waiting
 from rankwise.errors import RankFailedError
 
 _SEMAPHORE_BYTES = 128  # more than any libc's sem_t, and a cache line of its own
@@ -81,7 +81,8 @@ class Segment:
         for ahead, own in self._rounds:
             libc.sem_post(ahead)
             if libc.sem_trywait(own) != 0:
-                self._wait(own)
+                with waiting:
+                    self._wait(own)
 
     def _wait(self, semaphore: int) -> None:
         libc, start = _libc(), time.monotonic()

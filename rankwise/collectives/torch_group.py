@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
@@ -15,7 +17,11 @@ from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, LONGEST_SUSPENSI
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.errors import ConfigurationError, RankwiseError
 
+_SHIFT_TAG = 0x72616E6B  # the group may be a user's, with messages of their own under way
 _world: TorchCollective | None = None  # mirrors torch's own process-wide default group
+# A fork has none of gloo's threads, and a group that it freed would wait for them for ever.
+_inherited: list[TorchCollective | None] = []
+os.register_at_fork(after_in_child=lambda: _inherited.append(_world))
 
 
 class TorchCollective(Collective):
@@ -89,6 +95,29 @@ class TorchCollective(Collective):
         dist.all_gather(rows, sent, group=self._group_for(sent))
         return stacked if sent is tensor else stacked.cpu()
 
+    def _gather_on_first(self, tensor: Tensor) -> Tensor | None:
+        if not self.can_shift:
+            return self._all_gather(tensor)
+        with torch.inference_mode(False):
+            stacked = tensor.new_empty((self.size, *tensor.shape)) if self.rank == 0 else None
+            rows = None if stacked is None else list(stacked.unbind())
+        dist.gather(tensor, rows, group=self._group_for(tensor), group_dst=0)
+        return stacked
+
+    @property
+    def can_shift(self) -> bool:
+        return self.shared is None and self.is_open and "cpu:gloo" in dist.get_backend_config(self.cpu_group)
+
+    def _shift(self, tensor: Tensor, distance: int) -> Tensor:
+        received = torch.empty_like(tensor)
+        for work in (
+            dist.irecv(received, group=self.cpu_group, tag=_SHIFT_TAG, group_src=(self.rank + distance) % self.size),
+            dist.isend(tensor, group=self.cpu_group, tag=_SHIFT_TAG, group_dst=(self.rank - distance) % self.size),
+        ):
+            assert work is not None
+            work.wait()
+        return received
+
     def _broadcast(self, tensor: Tensor, src: int) -> None:
         if shared := self._shared_for(tensor):
             shared.broadcast(tensor, src, tag=self.tag)
@@ -138,7 +167,8 @@ def join_world(
 
 def subgroup(world: Collective, colours: Sequence[int], timeout: float) -> Collective:
     """Collective: the ranks that have this rank's colour, given every rank's."""
-    members = [[rank for rank, each in enumerate(colours) if each == colour] for colour in sorted(set(colours))]
+    by_colour = sorted(range(len(colours)), key=colours.__getitem__)
+    members = [list(ranks) for _, ranks in groupby(by_colour, colours.__getitem__)]
     if len(members) in (1, world.size):
         return world if len(members) == 1 else SerialCollective(world.device)
     known = world.subgroups if isinstance(world, TorchCollective) else {}  # they outlive a launch, as the world does

@@ -65,3 +65,15 @@ def labels_in(batch: object) -> Tensor | None:
     if type(found) is not Tensor or not found.is_cpu or found.is_nested or found.layout is not torch.strided:
         return None
     return found if found.dtype in (torch.int64, torch.int32) and found.dim() and found.numel() else None
+
+
+def rows_in(batch: object) -> int:
+    """A guess, for the timings: the length of the batch's first tensor, array or list of plain values."""
+    if isinstance(batch, Mapping):
+        return rows_in(next(iter(batch.values()), None))
+    if isinstance(batch, list | tuple):
+        return len(batch) if not batch or isinstance(batch[0], str | bytes | int | float) else rows_in(batch[0])
+    if isinstance(batch, Tensor):
+        return batch.size(0) if batch.dim() else 1
+    shape = getattr(batch, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape and isinstance(shape[0], int) else 1

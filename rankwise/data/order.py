@@ -232,6 +232,10 @@ def _from_rank_zero(collective: Collective, units: list[Any]) -> Any:
     sizes = [len(unit) for unit in units] if units and all(type(unit) is list for unit in units) else None
     rows = _packed(units if sizes is None else list(chain.from_iterable(units)))
     header = (len(rows), sizes, None) if isinstance(rows, array) else (0, None, units)
+    # Ranks that were seeded alike have drawn the same. Keys that are no numbers are not compared.
+    own = repr(sizes).encode() + rows.tobytes() if isinstance(rows, array) and collective.is_large else collective.rank
+    if collective.is_known_equal(own):
+        return rows if sizes is None else _regrouped(rows, sizes)
     count, sizes, others = collective.broadcast(header)
     if not count:
         return others
@@ -241,5 +245,9 @@ def _from_rank_zero(collective: Collective, units: list[Any]) -> Any:
         collective.broadcast_(torch.frombuffer(rows, dtype=torch.int64))
     if sizes is None:
         return rows[:]  # a copy that can grow: the tensor has lent out this one's buffer
+    return _regrouped(rows, sizes)
+
+
+def _regrouped(rows: Iterable[int], sizes: list[int]) -> list[list[int]]:
     flat = iter(rows)
     return [list(islice(flat, size)) for size in sizes]

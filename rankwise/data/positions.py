@@ -10,7 +10,10 @@ from rankwise.data.reader import Position
 
 
 def gather(context: RankContext, loaders: list[Position], random: Any = None, **others: Any) -> dict[str, Any]:
-    """Collective. ``entry["ranks"][rank]`` holds "random" and ``others``, ``entry["loaders"][n][rank]`` a position."""
+    """Collective. ``entry["ranks"][rank]`` holds "random" and ``others``, ``entry["loaders"][n][rank]`` a position.
+
+    In a large job only rank zero, which writes the entry, gets the lists filled.
+    """
     random = randomness.capture(context.device) if random is None else random
     # A file holds a string once however often it is referred to, and seeded ranks often have the same state.
     texts: dict[str, str] = {}
@@ -22,7 +25,7 @@ def gather(context: RankContext, loaders: list[Position], random: Any = None, **
             return [share(item) for item in value]
         return texts.setdefault(value, value) if type(value) is str else value
 
-    parts = share(context.world.gather_objects([{"random": randomness.encode(random), **others}, loaders]))
+    parts = share(context.world.gather_on_first([{"random": randomness.encode(random), **others}, loaders]))
     by_loader = zip(*(part[1] for part in parts), strict=False)
     return {"ranks": [part[0] for part in parts], "loaders": [list(positions) for positions in by_loader]}
 

@@ -15,10 +15,12 @@ from torch.utils.data import DataLoader
 
 from rankwise.context import RankContext
 from rankwise.data import lockstep, randomness
+from rankwise.data.counts import rows_in
 from rankwise.data.inspection import Memory, has_own_iter, is_stateful, iterate, length_of, overlaid
 from rankwise.data.lockstep import CursorBatches, LoaderCursor
 from rankwise.data.purpose import Purpose
 from rankwise.data.workers import shield_workers
+from rankwise.diagnostics import activity
 from rankwise.rank_zero import rank_zero_info
 
 Position = dict[str, Any]
@@ -109,11 +111,20 @@ class Reader:
             return iter(())
         prepared, self._prepared = self._prepared, None
         self.agree_on_length()
-        batches = self._open() if prepared is None else prepared()
+        with activity.loading:
+            batches = self._open() if prepared is None else prepared()
         return self._deliver(self._in_step(batches))
 
     def _deliver(self, batches: CursorBatches) -> Iterator[Any]:
-        for batch, self.cursor in batches:
+        while True:
+            with activity.loading:
+                fetched = next(batches, None)
+            if fetched is None:
+                break
+            batch, cursor = fetched
+            self.cursor = cursor
+            if self.purpose is Purpose.TRAIN and not cursor.filler:
+                activity.current().rows += len(cursor.indices) if type(cursor.indices) is list else rows_in(batch)
             yield batch
         self.cursor = LoaderCursor(ended=True, state=self._loader_state())
 

@@ -23,6 +23,7 @@ from rankwise.health.wire import Message, Wire, private, signal_on_input
 
 # News of a fault races with its consequences, so each kind waits this long for a better one. The best comes first.
 _SECONDS_TO_AWAIT_BETTER = {"died": 0.3, "stuck": 0.0, "raised": 0.03, "echo": 1.5}
+_PAUSE_SECONDS_A_RANK, _LONGEST_PAUSE_SECONDS = 1e-4, 0.1
 _TIMED_OUT = re.compile(r"timed? ?out|waited", re.IGNORECASE)
 
 
@@ -62,6 +63,9 @@ class Hub:
             elif now - reviewed > self.limits.interval / 2:
                 reviewed = now
                 self._review()
+            if len(self._statuses) == self.limits.world_size and not (self._candidates or self._cause or self._closed):
+                # Each look passes over every connection, so let heartbeats gather.
+                time.sleep(min(_LONGEST_PAUSE_SECONDS, _PAUSE_SECONDS_A_RANK * self.limits.world_size))
         self._listener.close()
 
     def _read(self, wire: Wire) -> None:
@@ -100,10 +104,8 @@ class Hub:
     def _hear(self, wire: Wire, rank: int, message: Message) -> None:
         self._heard[rank] = time.monotonic()
         if "status" in message:
-            status = Status(**message["status"])
-            if "stack" not in message["status"]:  # unchanged
-                status = replace(status, stack=self._statuses[rank].stack)
-            self._statuses[rank] = status
+            message["status"].setdefault("stack", self._statuses[rank].stack)  # left out if unchanged
+            status = self._statuses[rank] = Status(**message["status"])
             if status.still >= self.limits.timeout / 2 or status.blocked:
                 self._last_waits[rank] = status
             wire.send({}, may_drop=True)

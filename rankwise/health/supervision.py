@@ -6,6 +6,7 @@ import atexit
 import faulthandler
 import json
 import os
+import resource
 import signal
 import sys
 import threading
@@ -31,6 +32,7 @@ from rankwise.options import Options
 
 _STDERR = 2  # a notebook's sys.stderr is no file
 _ABORT_SECONDS = 2.0
+_FILES_A_RANK = 8  # rank zero has connections to each rank for the store, the watchdog and every gloo group
 
 
 @dataclass
@@ -79,6 +81,7 @@ def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
     if is_new:
         _process.earlier_error = getattr(sys, "last_value", None)
         atexit.register(leave)
+        allow_open_files(limits.world_size)
         if not faulthandler.is_enabled():  # after a crash, the last heartbeat is a second old and of one thread
             faulthandler.enable(_STDERR, all_threads=False)
     watchdog.limits, watchdog.probe = limits, Probe(limits.world_size)
@@ -111,6 +114,15 @@ def supervised(rendezvous: Rendezvous, options: Options) -> Iterator[None]:
     finally:
         watchdog.working = False
         watchdog.send_heartbeat()
+
+
+def allow_open_files(world_size: int) -> None:
+    """Linux's usual soft limit of 1,024 ends at a few hundred ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES_A_RANK * world_size + 128
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def is_orderly(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
+from rankwise.health.timings import Timings
 from rankwise.lightning.environment import ClusterView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.plan import Plan
@@ -142,6 +143,10 @@ class RankBridge:
     def whole_weights(self, module: nn.Module | None = None, *, on_cpu: bool = False) -> AbstractContextManager[None]:
         """Inside, the parameters of the model, or of ``module``, are ordinary whole tensors. Enter it on every rank."""
         return self.core.whole_weights(module, on_cpu=on_cpu)
+
+    def timings(self) -> Timings:
+        """Where the time of the latest fit has gone. Never communicates."""
+        return self.core.timings()
 
     def barrier(self, name: str | None = None) -> None:
         self.core.barrier()

@@ -111,5 +111,6 @@ class Keywords:
             shared_memory: bool | None = None,
             fused_optimizer: bool | None = None,
             check_replicas: bool | None = None,
+            timeline: str | Path | None = None,
             **lightning_1_flags: Any,
         ) -> None: ...

@@ -3,8 +3,9 @@
 import pytorch_lightning as pl
 
 from rankwise.lightning.drop_in import DropIn, drop_in
+from rankwise.lightning.internals.metrics.timings import LogsTimings
 
-__all__ = ["Trainer"]
+__all__ = ["TimingsMonitor", "Trainer"]
 
 
 @drop_in
@@ -13,3 +14,7 @@ class Trainer(DropIn, pl.Trainer):
 
     It takes Lightning's flags, ``cluster`` and the fields of ``rankwise.options.Options``.
     """
+
+
+class TimingsMonitor(LogsTimings, pl.Callback):
+    """Sends the job's speed, its shares of time and its peak memory to the Trainer's loggers, as ``timings/...``."""

@@ -23,6 +23,7 @@ from rankwise.context import RankContext
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.health.preemption import preemptible
+from rankwise.health.timings import Timings
 from rankwise.rank_zero import rank_zero_info
 from rankwise.strategies.gradients import highest_on_any_rank
 from rankwise.strategies.handle import ModelHandle
@@ -49,7 +50,8 @@ class Strategy(ModelHost):
         if not self._announced and self.rank == 0:
             rank_zero_info("%s", self.plan.describe(self.notes()))
         self._announced = True
-        return self.make_launcher().launch(self.plan, partial(self._run_rank, function, args, kwargs))
+        work = partial(self._run_rank, function, args, kwargs)
+        return self.timer.through(partial(self.make_launcher().launch, self.plan), work)
 
     def _run_rank(
         self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], rendezvous: Rendezvous
@@ -67,7 +69,7 @@ class Strategy(ModelHost):
                 self.joined = True
                 if self.world_size > 1:
                     note_joined(self.collective, self.topology)
-                with preemptible(self.context.control, plan), self._working():
+                with preemptible(self.context.control, plan), self.timer.recording(self.context), self._working():
                     return function(self, *args, **kwargs)
         finally:
             if self.world_size == 1 and not self.collective.is_open:
@@ -76,6 +78,10 @@ class Strategy(ModelHost):
     def _stand_alone(self, layout: Layout, device: torch.device) -> None:
         self.context = replace(RankContext.alone(layout, device, self.plan.options), warned=self.context.warned)
         self.feed.rebind(self.context)
+
+    def timings(self) -> Timings:
+        """Where the time of training has gone, for the job and for each rank. Never communicates."""
+        return self.timer.timings()
 
     def barrier(self) -> None:
         self.collective.barrier()

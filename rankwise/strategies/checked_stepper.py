@@ -56,6 +56,7 @@ class CheckedStepper(Stepper):
         if self._is_due:
             self._is_due = False
             self.compare_replicas()
+        engine.timer.end_step()
         return loss
 
     def note_optimizer_step(self, *_: object) -> None:
@@ -63,6 +64,7 @@ class CheckedStepper(Stepper):
         if self._is_updating or not self._weights.has_open_step:
             return
         self._step = self._steps_so_far() + 1
+        self._engine.timer.end_step()
         if self._engine.feed.micro_batch is None:  # else global_batch_size says where a step ends
             self._weights.end_step()
 

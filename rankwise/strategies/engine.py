@@ -26,6 +26,7 @@ from rankwise.context import RankContext
 from rankwise.data import Feed
 from rankwise.data.fillers import metrics_untouched
 from rankwise.errors import ConfigurationError
+from rankwise.health.timings import Timer
 from rankwise.launchers import Launcher, launcher_named
 from rankwise.options import Options
 from rankwise.plan import Plan
@@ -105,6 +106,7 @@ class Engine:
         self.context = RankContext.alone(plan.layout, device, plan.options)
         self.feed = Feed(self.context)
         self.saves = Saves()
+        self.timer = Timer()
         self.joined = False
         self._announced = False
         self.attached = False

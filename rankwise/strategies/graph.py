@@ -48,10 +48,10 @@ def parameters_reached(loss: Tensor) -> int:
     return sum(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes_behind(loss))
 
 
-def no_graph_error(plan: Plan, ranks: list[int]) -> ConfigurationError:
+def no_graph_error(plan: Plan, ranks: Iterable[int]) -> ConfigurationError:
     cause = "sync_batchnorm=True" if plan.sync_batchnorm else f"this set-up of strategy={plan.strategy!r}"
     return ConfigurationError(
-        f"On ranks {ranks} there is no loss, or one that misses parameters which the other ranks train. Under "
+        f"On ranks {list(ranks)} there is no loss, or one that misses parameters which the other ranks train. Under "
         f"{cause} all ranks communicate in every backward pass, so none can sit one out. To skip a batch, run the "
         "model on it all the same, and give its loss with mean_over=0: that loss may be NaN. Or use plain 'ddp'."
     )

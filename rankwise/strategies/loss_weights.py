@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from rankwise.errors import ConfigurationError
 from rankwise.strategies.engine import Engine
 from rankwise.strategies.gradients import parameters_of
 from rankwise.strategies.graph import may_reach_parameters, no_graph_error, parameters_reached
-from rankwise.strategies.reports import OpenStep, RankReport, check_alike, check_boundary
+from rankwise.strategies.reports import OpenStep, RankReport, check_alike, check_boundary, exchange
 from rankwise.strategies.weighted_mean import WeightedMean, power_of_two_near
 
 AnyRank = Callable[[bool], bool]
@@ -34,9 +34,9 @@ class Weighing(NamedTuple):
     weight: Count
     """Of this rank's loss."""
     counts_nothing: Tensor | bool
-    with_graph: list[int]
+    with_graph: Sequence[int]
     """The ranks whose loss reaches a parameter. Empty also if none of them has anything to count."""
-    without_graph: list[int]
+    without_graph: Sequence[int]
 
 
 class LossWeights:
@@ -72,7 +72,7 @@ class LossWeights:
             self._join_step([own]).counts_given = False
             return Weighing(count, count == 0, [engine.rank] * has_graph, [engine.rank] * (not has_graph))
         reports = self._exchange(own._replace(is_rebuilt=is_rebuilt))
-        weighing = self._agree(count, reports, divided_by)
+        weighing = self._agree(count, reports, divided_by, called_backward=True)
         rebuilt = [rank for rank, each in enumerate(reports) if each.is_rebuilt]
         if rebuilt and loss is not None and not weighing.without_graph:
             reached = engine.collective.gather_objects(parameters_reached(loss))
@@ -85,7 +85,9 @@ class LossWeights:
         share = 0.0 if self._counts_given else self._engine.feed.batch_share
         self._on_any_rank(True, any_rank)
         reports = self._exchange(self._report(share, given=False, has_graph=False, called_backward=False))
-        return self._agree(share, reports, 1) if any(each.called_backward for each in reports) else None
+        if not any(each.called_backward for each in reports):
+            return None
+        return self._agree(share, reports, 1, called_backward=False)
 
     def make_exact(self) -> None:
         """Divide by the total so far. Call it on averaged gradients."""
@@ -162,22 +164,19 @@ class LossWeights:
         if world.size == 1:
             return [own]
         with operation("backward", sealed=True):
-            rows = world.all_gather(torch.tensor(own, dtype=torch.float64, device="cpu"))
-        return [RankReport(*row) for row in rows.tolist()]
+            return exchange(world, own)
 
     # What all ranks conclude alike.
 
-    def _agree(self, count: Count, reports: list[RankReport], divided_by: int) -> Weighing:
-        engine = self._engine
+    def _agree(self, count: Count, reports: list[RankReport], divided_by: int, *, called_backward: bool) -> Weighing:
+        engine, size = self._engine, self._engine.collective.size
         if any(each.gave_count and each.counts for each in reports):
             reports = [each if each.called_backward else each._replace(items=0.0) for each in reports]
-            count = count if reports[engine.rank].called_backward else 0.0
+            count = count if called_backward else 0.0
         step = self._join_step(reports)
         counting = [each for each in reports if each.counts]
-        ranks = range(len(reports))
         any_gradient = any(each.adds_gradients for each in counting)  # else zeros would stand where None belongs
-        with_graph = [rank for rank in ranks if reports[rank].has_graph and any_gradient]
-        without_graph = [rank for rank in ranks if rank not in with_graph]
+        with_graph, without_graph = _divided([bool(each.has_graph and any_gradient) for each in reports], size)
         if not counting:
             return Weighing(0.0, True, with_graph, without_graph)
         micro_batch, previous_batch = engine.feed.micro_batch, step.micro_batch
@@ -191,10 +190,10 @@ class LossWeights:
         elif micro_batch is not None:
             if micro_batch is not previous_batch:  # several losses of one batch add up
                 step.mean.add(total)
-            step.mean.start_with(micro_batch.step_rows * len(reports) / engine.data_replica[1])
+            step.mean.start_with(micro_batch.step_rows * size / engine.data_replica[1])
         else:
-            return Weighing(count * len(reports) / total, count == 0, with_graph, without_graph)
-        weight = step.mean.weight_of(count) * (len(reports) * divided_by)
+            return Weighing(count * size / total, count == 0, with_graph, without_graph)
+        weight = step.mean.weight_of(count) * (size * divided_by)
         return Weighing(weight, count == 0, with_graph, without_graph)
 
     def _sum_on_gpu(self, count: Count) -> Tensor:
@@ -245,3 +244,10 @@ class LossWeights:
                 line = f"{'self.manual_' if engine.workload.manual else 'strategy.'}backward(loss, mean_over=n)"
             engine.context.warn_once(_LABELS_WARNING.format(line=line), key=_LABELS_WARNING)
         step.labels = known[-1] if known else None
+
+
+def _divided(flags: list[bool], size: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The ranks that have their flag set, and the others. Flags that are all alike may be fewer than the ranks."""
+    if len(set(flags)) == 1:
+        return (range(size), []) if flags[0] else ([], range(size))
+    return [rank for rank in range(size) if flags[rank]], [rank for rank in range(size) if not flags[rank]]

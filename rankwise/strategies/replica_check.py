@@ -33,7 +33,7 @@ def compare_structure(group: Collective, module: nn.Module) -> None:
     named = without_ignored(module, module.named_parameters())
     own = [(name, list(each.shape)) for name, each in named if has_plain_values(each)]
     with operation("replica check", group.size, sealed=True):
-        first, *others = group.gather_objects(own)
+        first, *others = [own] if group.is_known_equal(own) else group.gather_objects(own)
     for rank, theirs in enumerate(others, 1):
         for (name, shape), (other, found) in zip_longest(first, theirs, fillvalue=("nothing", None)):
             if shape != found:

@@ -1,8 +1,12 @@
 """What ranks tell each other before an unusual backward pass, and the mistakes in a loop that this shows."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from rankwise.collectives import Collective
 from rankwise.data.counts import Labels
 from rankwise.data.splitting import MicroBatch
 from rankwise.errors import ConfigurationError
@@ -30,6 +34,31 @@ class RankReport(NamedTuple):
     @property
     def adds_gradients(self) -> bool:
         return bool(self.has_graph and not self.is_rebuilt)
+
+
+def exchange(world: Collective, own: RankReport) -> list[RankReport]:
+    """Collective: each rank's report or, from a large job whose ranks differ only in counts, two that stand for all."""
+    if world.is_large and (both := _summary(world, own)):
+        return both
+    rows = world.all_gather(torch.tensor(own, dtype=torch.float64, device="cpu"))
+    return [RankReport(*row) for row in rows.tolist()]
+
+
+def _summary(world: Collective, own: RankReport) -> list[RankReport]:
+    """The two share the total of the items, and have the fewest and the most labels of the ranks that count."""
+    flags = [float(flag) for flag in own[1:-2]]
+    has_labels = own.counts and own.labels_kept >= 0
+    labels = [own.labels_kept, -own.labels_kept, own.labels_ignored] if has_labels else [-1, -math.inf, 0]
+    bounds = torch.tensor([*labels, *flags, *(-flag for flag in flags)], dtype=torch.float64, device="cpu")
+    world.reduce_(bounds, "max")
+    most, negated_fewest, ignored, *found = bounds.tolist()
+    highest, lowest = found[: len(flags)], [-each for each in found[len(flags) :]]
+    if highest != lowest or own.is_rebuilt:  # what follows from these names ranks
+        return []
+    total = torch.tensor(own.items, dtype=torch.float64, device="cpu")
+    world.reduce_(total, "sum")
+    half = own._replace(items=total.item() / 2, labels_ignored=ignored)
+    return [half._replace(labels_kept=kept) for kept in (min(most, -negated_fewest), most)]
 
 
 @dataclass(kw_only=True)

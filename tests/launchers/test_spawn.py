@@ -182,6 +182,17 @@ def test_a_fork_can_use_openmp_after_its_parent_has(request):
     assert multiply(None) == launch(multiply, launcher="fork") == multiply(None) == 2**23
 
 
+def count_ranks(strategy):
+    return strategy.reduce(1, "sum")
+
+
+def test_a_fork_starts_after_its_parent_has_had_a_group_and_destroyed_it():
+    assert launch(count_ranks, launcher="subprocess", devices=1) == 1
+    torch.distributed.destroy_process_group()
+
+    assert launch(count_ranks, launcher="fork") == 2
+
+
 def signal_caller_and_train(strategy, caller, number):
     Path(f"{os.getpid()}.pid").touch()
     strategy.barrier()

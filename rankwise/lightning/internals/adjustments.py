@@ -5,7 +5,7 @@ from rankwise.lightning.internals.checkpoints import ray_train, saving
 from rankwise.lightning.internals.checkpoints.resume import Resume
 from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.data.prediction import Prediction
-from rankwise.lightning.internals.metrics import exchanges
+from rankwise.lightning.internals.metrics import exchanges, timings
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization import losses, optimizers
 from rankwise.lightning.internals.optimization.global_batch import GlobalBatch
@@ -42,6 +42,8 @@ def adjust(trainer: Trainer, namespace: Namespace, core: Strategy, files: saving
             monitors.install(trainer, patches)
     saving.install(trainer, namespace, context, core.saves, files, patches)
     signals.install(trainer, namespace, context, core, core.saves, files, patches)
+    if trainer.state.fn == "fit":
+        timings.install(trainer, core, patches)
     if core.plan.cluster == "ray":
         ray_train.install(trainer, context, patches)
     adapting.install(trainer, namespace, core, patches)

@@ -4,7 +4,7 @@ Each names the files that wrap it, innermost first: the last one is entered firs
 """
 
 WRAPPED: dict[str, dict[str, str]] = {
-    "Trainer": {"_run": "tuner", "_run_stage": "resume signals", "save_checkpoint": "replicas saving restarts"},
+    "Trainer": {"_run": "tuner", "_run_stage": "resume signals timings", "save_checkpoint": "replicas saving restarts"},
     "loops._FitLoop": {
         "run": "resume stopping signals",
         "reset": "resume",

@@ -119,7 +119,8 @@ class EditsInPasses:
             entry.aliases.clear()
         if edited:
             with operation("an edit of sharded weights", sealed=True):
-                ranks = self._collective.gather_objects(dict(zip(edited, checksums(edited.values()), strict=True)))
+                own = dict(zip(edited, checksums(edited.values()), strict=True))
+                ranks = [own] if self._collective.is_known_equal(own) else self._collective.gather_objects(own)
             for name in sorted(set().union(*ranks)):
                 if len({each.get(name) for each in ranks}) > 1:
                     raise _lost_edit(name, "the ranks gave it different values, of which each keeps only a slice")

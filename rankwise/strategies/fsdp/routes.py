@@ -81,7 +81,8 @@ class Routes:
         own = _Request(self._model, unit, has_backward(), self._depth)
         while True:
             with operation("a call of an FSDP unit", sealed=True):
-                rows = self._collective.all_gather(torch.tensor(own, device="cpu")).tolist()
+                agree = self._collective.is_known_equal(own)
+                rows = [own] if agree else self._collective.all_gather(torch.tensor(own, device="cpu")).tolist()
             requests = [_Request(*row) for row in rows]
             if any(each.model != own.model for each in requests):
                 raise ConfigurationError(

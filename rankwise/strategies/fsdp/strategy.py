@@ -20,6 +20,7 @@ from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
 from rankwise.containers import map_tensors
 from rankwise.context import TENSOR_PARALLEL
+from rankwise.diagnostics.activity import waiting
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
 from rankwise.rank_zero import rank_zero_warn
@@ -213,6 +214,8 @@ class FSDP(MeshStrategy):
     def _watch(self, module: nn.Module, model: ShardedModel) -> None:
         """Attach what makes FSDP follow one process where it would not. The later ones wrap the earlier."""
         passes, several_ranks = model.passes, self.world_size > 1
+        for group in passes.groups if several_ranks else ():  # these gather and reduce
+            group.pre_forward, group.post_backward = waiting(group.pre_forward), waiting(group.post_backward)
         refuse_sparse_gradients(passes.groups, model.names)
         self._unused = UnusedParameters(passes.groups if self.find_unused_parameters and several_ranks else [])
         self._first_gradients = FirstGradients(self.context, model.names if self.uses_mesh else {})

@@ -1,0 +1,9 @@
+"""``rankwise.TimingsMonitor``."""
+
+import lightning.pytorch as pl
+
+from rankwise.lightning.internals.metrics.timings import LogsTimings
+
+
+class TimingsMonitor(LogsTimings, pl.Callback):
+    """Sends the job's speed, its shares of time and its peak memory to the Trainer's loggers, as ``timings/...``."""

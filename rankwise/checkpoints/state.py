@@ -260,6 +260,8 @@ class PartitionedState(TrainingState):
             for parameter, index in zip(group["params"], saved_group["params"], strict=True):
                 if index in saved["state"]:
                     self.write_moments(optimizer, parameter, saved["state"][index])
+                else:  # as load_state_dict does: it had none when it was saved, so it starts afresh
+                    optimizer.state.pop(parameter, None)
 
 
 def _withheld(whole: Tensor) -> Tensor:

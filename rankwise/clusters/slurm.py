@@ -8,7 +8,7 @@ from rankwise.clusters.base import LOOPBACK, Cluster, Layout, Request, Topology
 from rankwise.clusters.hostlist import expand_counts, expand_hosts
 from rankwise.clusters.variables import derived_port, master_port, require_below
 from rankwise.environment import optional_int, required_int, required_text
-from rankwise.errors import ConfigurationError
+from rankwise.errors import ConfigurationError, OutsideJobError
 
 _MAX_ID = 2**32 - 1
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps, which srun did not start for us
@@ -67,14 +67,15 @@ def _in_terminal_shell(env: Mapping[str, str]) -> bool:
 
 def _allocation(env: Mapping[str, str], request: Request) -> Layout:
     nodes = optional_int(env, "SLURM_JOB_NUM_NODES", minimum=1) or 1
+    refusal = ConfigurationError if request.num_nodes in (None, 1) else OutsideJobError
     if nodes > 1:
-        raise ConfigurationError(
+        raise refusal(
             f"This job has {nodes} nodes (SLURM_JOB_NUM_NODES={nodes}), but srun did not start this process, so it "
             "runs on 1 alone. Put srun before the command, as in `srun python train.py`. To use one node only, "
             "start it with `srun --nodes=1`."
         )
     if request.num_nodes not in (None, 1):
-        raise ConfigurationError(
+        raise refusal(
             f"num_nodes={request.num_nodes}, but this job has 1 node (SLURM_JOB_NUM_NODES=1). "
             f"Drop num_nodes=, or submit with --nodes={request.num_nodes} and put srun before the command."
         )

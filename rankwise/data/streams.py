@@ -72,6 +72,7 @@ class StreamPart(IterableDataset[Any]):
         self.annotated = False
         """Yield ``StreamBatch`` entries, fillers included."""
         self.skip: dict[str, int] = {}
+        self.most_rows: int | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "stream":
@@ -125,7 +126,8 @@ class _RankBatches:
 
     def _split(self, watched: _WatchedInfo | None, skip: dict[str, int]) -> Iterator[Any]:
         batch_split = self._part.batch_split
-        source = map(next, repeat(self.stream))  # islice would call iter() again, which restarts some streams
+        # Not the stream itself: islice would call iter() again, which restarts some streams.
+        source = islice(map(next, repeat(self.stream)), self._part.most_rows)
         head = list(islice(source, 1))  # a generator asks which worker it is in only once it runs
         first_digest = lockstep.digest(head)
         worker, workers, name = 0, 1, _WHOLE
@@ -223,6 +225,8 @@ class StreamReader(Reader):
         if isinstance(self._shown, DataLoader):  # Lightning sets its seeding function on the loader that it was shown
             overlay = overlay | {"worker_init_fn": partial(_init_worker, self._shown.worker_init_fn), "in_order": True}
         self._part.skip = self._skipped
+        if self.ends_at_its_length and isinstance(self._part, _SizedPart):  # the whole batches that one process takes
+            self._part.most_rows = -(-len(self._part.stream) // self._batch_split.size) * self._batch_split.size
         return super()._iterate(overlay, resumed=resumed)
 
     def _open(self) -> CursorBatches:

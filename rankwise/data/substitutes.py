@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from rankwise.context import RankContext
 from rankwise.data import randomness
 from rankwise.data.inspection import Source, has_own_iter, iterate
 from rankwise.data.purpose import Purpose, batch_split_for
-from rankwise.data.splitting import BatchSplit, RankBatch
+from rankwise.data.splitting import BatchSplit, RankBatch, Tail
 
 
 class Part:
@@ -42,34 +43,53 @@ class Part:
 
 
 class RankSampler(DistributedSampler[Any]):
-    """What a split loader shows as its ``sampler``. Other attributes are those of the user's own."""
+    """What a split loader shows as its ``sampler``. The attributes of the user's own come before the usual ones.
+
+    It yields rows or, with ``of_rows=False``, whatever the loader without a batch size hands to its dataset.
+    """
 
     users_sampler: Any
 
-    def __init__(self, part: Part) -> None:
-        vars(self).update(_part=part, users_sampler=part.source.sampler)
+    def __init__(self, part: Part, dataset: Dataset[Any], *, of_rows: bool) -> None:
+        own = part.source.sampler if of_rows else part.source.outer
+        usual = {"dataset": dataset, "epoch": 0, "seed": 0, "drop_last": False}
+        usual["shuffle"] = not isinstance(part.source.sampler, SequentialSampler)
+        vars(self).update(_part=part, _of_rows=of_rows, _usual=usual, users_sampler=own)
         vars(self).update(rank=part.batch_split.index, num_replicas=part.batch_split.count)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("users_sampler", "state_dict", "load_state_dict"):
             raise AttributeError(name)
-        if name == "epoch":
-            return getattr(self.users_sampler, name, vars(self).get("_epoch", 0))
+        if name == "num_samples":
+            return len(self)
+        if name == "total_size":
+            is_even = self._part.batch_split.tail in (Tail.PAD, Tail.DROP)
+            return len(self) * self.num_replicas if is_even else len(self.users_sampler)
+        if name in self._usual:
+            return getattr(self.users_sampler, name, self._usual[name])
         return getattr(self.users_sampler, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.users_sampler, name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        vars(self)["_epoch"] = epoch
+        self._usual["epoch"] = epoch
         if hasattr(self.users_sampler, "set_epoch"):
             self.users_sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
+        if not self._of_rows:
+            return len(self._part)
         return sum(map(len, self._part.batches_of(iter(range(len(self.users_sampler))))))
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(self._part)
+        source = self._part.source
+        batches = iter(self._part)
+        if source.is_torchs and self.shuffle:  # so that the ranks' parts fit together, whatever their seeds
+            sampler = copy.copy(source.sampler)
+            sampler.generator = torch.Generator().manual_seed(self.seed + self.epoch)
+            batches = self._part.batches_of(iter(sampler))
+        return chain.from_iterable(batches) if self._of_rows else batches
 
 
 class SamplerOverride:
@@ -104,8 +124,12 @@ def split_copy(loader: DataLoader[Any], context: RankContext, purpose: Purpose) 
     part = Part(source, batch_split_for(context, purpose, source.size, source.drop_last))
     split = copy.copy(loader)
     vars(split).update({source.attribute: part, "_iterator": None})
-    if source.size is not None and loader.sampler is source.sampler:
-        vars(split)["sampler"] = vars(part)["sampler"] = RankSampler(part)
+    if source.attribute == "sampler":
+        vars(split)["sampler"] = RankSampler(part, loader.dataset, of_rows=False)
+    elif source.size is not None:
+        vars(part)["sampler"] = rows = RankSampler(part, loader.dataset, of_rows=True)
+        if loader.sampler is source.sampler:
+            vars(split)["sampler"] = rows
     return split
 
 

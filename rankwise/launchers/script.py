@@ -19,9 +19,11 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from rankwise.clusters.membership import Membership, forget_other_jobs
+from rankwise.clusters.torchelastic import TorchElastic
 from rankwise.collectives.rendezvous import Rendezvous, reserve_for_own_ranks
 from rankwise.diagnostics import causes
 from rankwise.diagnostics.causes import Cause
+from rankwise.environment import optional_int
 from rankwise.errors import ConfigurationError
 from rankwise.health import supervision
 from rankwise.health.hub import say
@@ -74,10 +76,25 @@ def _lead(plan: Plan) -> Rendezvous:
         earlier.retire()
         layout = replace(layout, port=None)
     forget_other_jobs(os.environ)
+    _require_first_rank(plan)
     handed = history.for_siblings()
     rendezvous = reserve_for_own_ranks(layout)
     supervision.set_exit_policy(_Leader(plan, rendezvous, *handed))
     return rendezvous
+
+
+def _require_first_rank(plan: Plan) -> None:
+    """Any other would wait for a first rank that nobody starts, or train a second job beside that rank's."""
+    local_rank, source = plan.layout.topology.local_rank, plan.cluster
+    if plan.cluster == "local" and not TorchElastic().detect(os.environ):  # else the user has set torchrun aside
+        local_rank, source = optional_int(os.environ, "LOCAL_RANK") or 0, "LOCAL_RANK"
+    if local_rank:
+        raise ConfigurationError(
+            f"This process is about to start the node's other ranks, but {source} says that it is local rank "
+            f"{local_rank}, and only local rank 0 may. If the variable LOCAL_RANK is left over, unset it. If something "
+            "else starts each rank, it must set RANK, LOCAL_RANK and WORLD_SIZE as torchrun does, and a "
+            "ClusterEnvironment must return True from creates_processes_externally."
+        )
 
 
 def sibling_processes() -> list[subprocess.Popen[bytes]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rankwise.checkpoints.files import PathLike
@@ -15,16 +15,26 @@ from rankwise.containers import to_device
 from rankwise.data.counts import labels_in
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.checkpoints import Checkpoints
-from rankwise.lightning.internals.data.loaders import Loaders
+from rankwise.lightning.environment import require_unchanged
+from rankwise.lightning.exceptions import as_lightnings_too
+from rankwise.lightning.internals.adjustments import Adjustments
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization import optimizers as stock
 from rankwise.lightning.internals.optimization.gradients import GradientHooks
 from rankwise.lightning.internals.optimization.losses import ReturnedLoss
-from rankwise.lightning.internals.stock_types import LightningModule, Trainer
+from rankwise.lightning.internals.stock_types import (
+    CheckpointIO,
+    LightningModule,
+    LightningOptimizer,
+    LRSchedulerConfig,
+    Trainer,
+)
 from rankwise.lightning.launcher import TrainerLauncher
-from rankwise.lightning.precision import precision_plugin_for
+from rankwise.lightning.precision import PrecisionBridge, precision_plugin_for
 from rankwise.lightning.ranks import RankBridge
 from rankwise.strategies import Strategy
+
+T = TypeVar("T")
 
 
 class Bridge(RankBridge):
@@ -33,44 +43,57 @@ class Bridge(RankBridge):
     handles_gradient_accumulation = False
     lightning_restore_optimizer = True
     restore_checkpoint_after_setup = False
-    loaders: Loaders | None = None  # set during one of the Trainer's calls
-    before_backward: Callable[[bool], bool] | None = None  # likewise: the exchange of the step's logged values
+    adjustments = Adjustments()  # set during one of the Trainer's calls
 
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+    def __init__(self, core: Strategy, namespace: Namespace, precision: object = None) -> None:
         super().__init__(core, namespace)
         self._hooks = GradientHooks(namespace, core)
         self.returned_loss = ReturnedLoss(core)
         self._while_attached = ExitStack()
-        self.precision_plugin = precision_plugin_for(core, namespace)
+        self._precision_plugin = precision_plugin_for(core, namespace, precision)
         self.checkpoints = Checkpoints(core, namespace)
-        self.launcher = TrainerLauncher(core, namespace, self.checkpoints)
-        self.lr_scheduler_configs: list[Any] = []
-        self._lightning_module: Any = None
+        self.launcher = TrainerLauncher(core, namespace, self.checkpoints, self.returned_loss, self.cluster_environment)
+        self.lr_scheduler_configs: list[LRSchedulerConfig] = []
+        self._lightning_module: LightningModule | None = None
         self._optimizers: list[Optimizer] = []
-        self._lightning_optimizers: list[Any] = []
+        self._lightning_optimizers: list[LightningOptimizer] = []
         self._failed = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        unpicklable = {"_lightning_optimizers": [], "_while_attached": ExitStack(), "before_backward": None}
-        return vars(self) | unpicklable
+    def __getstate__(self) -> dict[str, object]:
+        state = vars(self) | {"_lightning_optimizers": [], "_while_attached": ExitStack()}
+        if self.core.attached and self.core.needs.partitions_state:  # these hold the engine's shards and hooks
+            state.update(_lightning_module=None, _optimizers=[], lr_scheduler_configs=[])
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.namespace.register_strategy(type(self), single_device=isinstance(self, SingleDeviceBridge))
         self.optimizers = self._optimizers
 
+    @property
+    def precision_plugin(self) -> PrecisionBridge:
+        return self._precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: object) -> None:
+        require_unchanged(self.namespace, "precision_plugin", plugin, self._precision_plugin, "plugins=")
+
     # Model and optimizers.
 
     @property
-    def lightning_module(self) -> Any:
+    def lightning_module(self) -> LightningModule | None:
         return self._lightning_module
 
     @property
-    def model(self) -> Any:
+    def _module(self) -> LightningModule:
+        return cast(LightningModule, self._lightning_module)
+
+    @property
+    def model(self) -> nn.Module | None:
         return self.core.wrapper if self.core.attached else self._lightning_module
 
     @model.setter
-    def model(self, model: Any) -> None:
+    def model(self, model: nn.Module) -> None:
         if self.core.attached:
             self.core.wrapper = model
 
@@ -88,7 +111,11 @@ class Bridge(RankBridge):
         self._failed = False
 
     def setup_environment(self) -> None:
-        """The launcher has joined the ranks and pinned the device."""
+        """A launch does this. Libraries that set up by hand count on it to join ranks that are running already."""
+        if self.plan.launcher == "external" and not self.core.joined:
+            self.launcher.launch(lambda: None)
+
+    setup_distributed = setup_environment
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -104,7 +131,7 @@ class Bridge(RankBridge):
             yield
 
     def setup(self, trainer: Trainer) -> None:
-        module = self._lightning_module
+        module = self._module
         workload = stock.workload_of(trainer, module, self.core.context)
         self.accelerator.setup(trainer)
         self._while_attached.close()
@@ -122,7 +149,7 @@ class Bridge(RankBridge):
         self.checkpoints.after_setup()
 
     def _configure_optimizers(self) -> list[Optimizer]:
-        module, optional = self._lightning_module, self.core.provides_optimizer
+        module, optional = self._module, self.core.provides_optimizer
         stock.report_device(self.namespace, module, self.root_device)
         optimizers, self.lr_scheduler_configs = stock.configure_optimizers(self.namespace, module, optional=optional)
         self._place_state(optimizers)
@@ -141,7 +168,7 @@ class Bridge(RankBridge):
 
     def model_to_device(self) -> None:
         if not (self.core.attached and self.core.needs.partitions_state):
-            self._lightning_module.to(self.root_device)
+            self._module.to(self.root_device)
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
@@ -158,8 +185,9 @@ class Bridge(RankBridge):
 
     # Steps.
 
-    def process_dataloader(self, dataloader: Any) -> Any:
-        return dataloader if self.loaders is None else self.loaders.process(dataloader)
+    def process_dataloader(self, dataloader: object) -> object:
+        loaders = self.adjustments.loaders
+        return dataloader if loaders is None else loaders.process(dataloader)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         device = device or self.root_device
@@ -170,8 +198,8 @@ class Bridge(RankBridge):
         return stock.transfer_batch(self._lightning_module, share, device, dataloader_idx)
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        step = getattr(self._lightning_module, name)
-        step_end = getattr(self._lightning_module, f"{name}_end", _whole_batch if name == "predict_step" else None)
+        step = getattr(self._module, name)
+        step_end = getattr(self._module, f"{name}_end", _whole_batch if name == "predict_step" else None)
 
         def whole_step(*args: Any, **kwargs: Any) -> Any:
             return self.core.finish_step(step(*args, **kwargs), step_end)
@@ -197,7 +225,7 @@ class Bridge(RankBridge):
         return self.core.accumulate()
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        module = self._lightning_module
+        module = self._module
         self._hooks.call(module, "on_before_backward", closure_loss)
         self.core.stepper.backward(
             closure_loss,
@@ -205,13 +233,15 @@ class Bridge(RankBridge):
             mean_over=kwargs.pop("mean_over", self.returned_loss.mean_over),
             divided_by=module.trainer.accumulate_grad_batches,
             is_rebuilt=self.returned_loss.is_rebuilt,
-            any_rank=self.before_backward,
+            any_rank=self.adjustments.before_backward,
         )
         self._hooks.after_backward(module)
         return closure_loss.detach()
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        module = self._lightning_module
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: nn.Module | None = None, **kwargs: Any
+    ) -> Any:
+        module = self._module
         return self.core.stepper.update(
             optimizer, closure, lambda: self._hooks.before_step(module, optimizer), **kwargs
         )
@@ -219,23 +249,22 @@ class Bridge(RankBridge):
     # Checkpoints.
 
     @property
-    def checkpoint_io(self) -> Any:
-        return self.checkpoints.io
+    def checkpoint_io(self) -> CheckpointIO:
+        return cast(CheckpointIO, self.checkpoints.io)
 
     @checkpoint_io.setter
-    def checkpoint_io(self, io: Any) -> None:
+    def checkpoint_io(self, io: CheckpointIO) -> None:
         self.checkpoints.io = io
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.checkpoints.weights(self._lightning_module)
+        return self.checkpoints.weights(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.checkpoints.optimizer_state(
-            self._lightning_module, stock.unwrap_optimizer(self.namespace, optimizer)
-        )
+        return self.checkpoints.optimizer_state(self._module, stock.unwrap_optimizer(self.namespace, optimizer))
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
-        self.checkpoints.save(checkpoint, filepath, storage_options, has_optimizers=bool(self.optimizers))
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: object = None) -> None:
+        with as_lightnings_too(self.namespace):
+            self.checkpoints.save(checkpoint, filepath, storage_options, has_optimizers=bool(self.optimizers))
 
     def save_pretrained(self, path: PathLike, module: torch.nn.Module | None = None, **options: Any) -> None:
         """Write the Hugging Face model in the LightningModule, or its adapter. Call it on every rank."""
@@ -245,16 +274,17 @@ class Bridge(RankBridge):
         self.checkpoints.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-        return self.checkpoints.load(checkpoint_path, weights_only)
+        with as_lightnings_too(self.namespace):
+            return self.checkpoints.load(checkpoint_path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.checkpoints.load_weights(self._lightning_module, checkpoint, strict)
+        self.checkpoints.load_weights(self._module, checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.checkpoints.load_optimizers(self._lightning_module, self.optimizers, checkpoint)
+        self.checkpoints.load_optimizers(self._module, self.optimizers, checkpoint)
         self._place_state(self.optimizers)  # torch moves only what is filed under a parameter
 
-    def _no_hook(self, *args: Any, **kwargs: Any) -> None:
+    def _no_hook(self, *args: object, **kwargs: object) -> None:
         """Lightning calls these on every strategy. What we need at those points, ``internals`` installs."""
 
     on_train_start = on_train_end = on_train_batch_start = post_training_step = _no_hook
@@ -262,7 +292,7 @@ class Bridge(RankBridge):
     on_predict_start = on_predict_end = pre_backward = post_backward = _no_hook
 
 
-def _whole_batch(outputs: Any) -> Any:
+def _whole_batch(outputs: T) -> T:
     """Stands in for ``predict_step_end``, so that ranks which split a batch join their predictions."""
     return outputs
 
@@ -275,8 +305,9 @@ class ParallelBridge(Bridge):
     """Counts as a ``DDPStrategy``: libraries test for that, and silently stop synchronising when it is false."""
 
 
-def bridge_for(core: Strategy, namespace: Namespace) -> Bridge:
+def bridge_for(core: Strategy, namespace: Namespace, precision: object = None) -> Bridge:
+    """``precision`` is the user's choice, which may be one of Lightning's plugins."""
     single_device = not core.needs.several_devices
     bridge = SingleDeviceBridge if single_device else ParallelBridge
     namespace.register_strategy(bridge, single_device=single_device)
-    return bridge(core, namespace)
+    return bridge(core, namespace, precision)

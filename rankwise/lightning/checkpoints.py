@@ -40,6 +40,9 @@ class Checkpoints:
         self._deferred_weights: tuple[Mapping[str, Any], bool] | None = None
         self._state_is_lost = False
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | ({"_fitted": None} if self._core.attached else {})  # as the engine's copy has no state
+
     @property
     def _plugins(self) -> Any:
         return self._namespace.module("plugins")

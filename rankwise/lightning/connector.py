@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 from rankwise.clusters.local import Unplaced
 from rankwise.clusters.ray import is_train_worker
@@ -13,12 +13,15 @@ from rankwise.connector import connect
 from rankwise.connector.flags import is_auto
 from rankwise.errors import ConfigurationError, OutsideJobError
 from rankwise.lightning.bridge import Bridge, bridge_for
+from rankwise.lightning.environment import ClusterView
 from rankwise.lightning.internals.checkpoints.ray_train import pass_prepare_trainer
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_strategies import is_foreign, translate_strategy
+from rankwise.lightning.internals.stock_types import Accelerator, StockConnector
+from rankwise.lightning.precision import PrecisionBridge
 from rankwise.lightning.translation.accelerators import translate_accelerator
 from rankwise.lightning.translation.choices import Choices, shown
-from rankwise.lightning.translation.clusters import translate_cluster
+from rankwise.lightning.translation.clusters import EnvironmentCluster, translate_cluster
 from rankwise.lightning.translation.plugins import as_list, claim_plugins
 from rankwise.lightning.translation.precisions import check_precision, translate_precision
 from rankwise.plan import Plan
@@ -53,11 +56,18 @@ class Connector:
             unplaced: dict[str, Any] = arguments | {"cluster": Unplaced()}
             core, late_plan = connect(**unplaced), partial(_plan_for, arguments)
         check_precision(precision, core)
+        if isinstance(precision, namespace.module("plugins").BitsandbytesPrecision) and core.device.type != "cuda":
+            raise ConfigurationError(
+                f"{shown(precision)} needs CUDA GPUs, and the accelerator is {core.plan.accelerator!r}. "
+                "Pass accelerator='cuda', or drop the plugin."
+            )
         torch_flags = {name: flags[name] for name in ("deterministic", "benchmark")}
         namespace.set_torch_flags(**torch_flags)
 
-        self.strategy = bridge_for(core, namespace)
+        self.strategy = bridge_for(core, namespace, precision)
         self.strategy.launcher.torch_flags, self.strategy.launcher.late_plan = torch_flags, late_plan
+        if isinstance(cluster := core.plan.parts.cluster, EnvironmentCluster):  # also one that was detected
+            environment = cluster.environment
         self.strategy.adopt_plugins(accelerator=accelerator, environment=environment)
         if is_train_worker(os.environ):
             pass_prepare_trainer(self.strategy)
@@ -67,15 +77,15 @@ class Connector:
         self.is_distributed = core.world_size > 1
 
     @property
-    def accelerator(self) -> Any:
+    def accelerator(self) -> Accelerator:
         return self.strategy.accelerator
 
     @property
-    def cluster_environment(self) -> Any:
+    def cluster_environment(self) -> ClusterView:
         return self.strategy.cluster_environment
 
     @property
-    def precision_plugin(self) -> Any:
+    def precision_plugin(self) -> PrecisionBridge:
         return self.strategy.precision_plugin
 
 
@@ -85,7 +95,7 @@ def _plan_for(arguments: Mapping[str, Any]) -> Plan:
 
 def make_connector(
     namespace: Namespace, flags: dict[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> Any:
+) -> Connector | StockConnector:
     """Ours, or Lightning's own for a strategy that only Lightning can run."""
     strategy = flags["strategy"]
     for flag in ("strategy", "accelerator", "plugins"):
@@ -98,7 +108,7 @@ def make_connector(
 
 def _pass_through(
     namespace: Namespace, flags: dict[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> Any:
+) -> StockConnector:
     strategy = f"strategy={shown(flags['strategy'])}"
     if options:
         raise ConfigurationError(
@@ -113,7 +123,7 @@ def _pass_through(
         strategy,
         f" and without {_written(unused)}" if unused else "",
     )
-    return namespace.stock_connector(**flags | applied)
+    return cast(StockConnector, namespace.stock_connector(**flags | applied))
 
 
 def _collect(
@@ -143,11 +153,11 @@ def _chosen(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
 
 
-def _replaced(own: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _replaced(own: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
     return {name: own[name] for name, value in overrides.items() if name in own and str(own[name]) != str(value)}
 
 
-def _announce(replaced: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+def _announce(replaced: Mapping[str, object], overrides: Mapping[str, object]) -> None:
     if replaced:
         _notice_once(_written({name: overrides[name] for name in replaced}), _written(replaced))
 
@@ -157,5 +167,5 @@ def _notice_once(new: str, old: str) -> None:
     rank_zero_info("rankwise: using %s in place of the script's %s.", new, old)
 
 
-def _written(keywords: Mapping[str, Any]) -> str:
+def _written(keywords: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={shown(value)}" for name, value in keywords.items())

@@ -5,13 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from rankwise.checkpoints.files import PathLike
 from rankwise.connector.flags import is_auto
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.lightning.bridge import Bridge
+from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.lightning.registration import registered
 from rankwise.lightning.signature import OWN_KEYWORDS, Keywords, extended_signature
 from rankwise.lightning.translation import legacy
@@ -27,17 +30,18 @@ class UnknownFlagError(ConfigurationError, TypeError):
 class DropIn(Keywords):
     """The first base of each namespace's Trainer."""
 
-    _resume_from: Any = None
+    _resume_from: PathLike | None = None
 
     @property
-    def num_gpus(self: Any) -> int:
+    def num_gpus(self) -> int:
         """The GPUs that this node trains on, as in Lightning 1.x."""
-        return int(self.num_devices) if self.strategy.root_device.type in ("cuda", "mps") else 0
+        trainer = cast(Trainer, self)
+        return trainer.num_devices if trainer.strategy.root_device.type in ("cuda", "mps") else 0
 
     @property
-    def training_type_plugin(self: Any) -> Any:
+    def training_type_plugin(self) -> object:
         """Lightning 1.x's name for ``strategy``."""
-        return self.strategy
+        return cast(Trainer, self).strategy
 
 
 def drop_in(trainer_class: T) -> T:
@@ -57,7 +61,8 @@ def _constructor(trainer_class: Any, namespace: Namespace) -> Callable[..., None
     known = [name for name in signature.parameters if name not in ("self", "lightning_1_flags")]
 
     def __init__(self: Any, **keywords: Any) -> None:
-        modernised = legacy.Modernised(namespace, keywords)
+        with as_lightnings_too(namespace):
+            modernised = legacy.Modernised(namespace, keywords)
         flags = modernised.keywords
         given = {name: flags.pop(name) for name in OWN_KEYWORDS if name in flags}
         options = {name: value for name, value in given.items() if not _is_unset(name, value)}
@@ -78,11 +83,11 @@ def _constructor(trainer_class: Any, namespace: Namespace) -> Callable[..., None
     return __init__
 
 
-def _is_unset(name: str, value: Any) -> bool:
+def _is_unset(name: str, value: object) -> bool:
     return value is None if OWN_KEYWORDS[name] is None else is_auto(value)
 
 
-def _refuse_unknown(flags: dict[str, Any], known: list[str]) -> None:
+def _refuse_unknown(flags: dict[str, object], known: list[str]) -> None:
     for name in flags:
         if name not in known:
             closest = suggest(name, [*known, *legacy.FLAGS]).partition("Choose from")[0]
@@ -99,7 +104,8 @@ def _entry_point(trainer_class: Any, namespace: Namespace, name: str) -> Callabl
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):
             if hasattr(argument, "prepare_data"):  # a module or a data module
-                namespace.refuse_other(argument)
+                with as_lightnings_too(namespace):
+                    namespace.refuse_other(argument)
         run = getattr(super(trainer_class, self), name)
         if name != "fit" or self._resume_from is None:
             return run(*args, **kwargs)

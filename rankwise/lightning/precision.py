@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization.optimizers import unwrap_optimizer
-from rankwise.lightning.internals.stock_types import LightningModule
+from rankwise.lightning.internals.stock_types import LightningModule, Precision
 from rankwise.strategies import Strategy
 from rankwise.strategies.gradients import parameters_of
 
@@ -22,11 +22,12 @@ LOSS_SCALE_KEY = "MixedPrecision"
 class PrecisionBridge:
     """Answers Lightning's questions about precision from the strategy, which owns it."""
 
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+    def __init__(self, core: Strategy, namespace: Namespace, given: Precision | None) -> None:
+        vars(self).update(vars(given) if given is not None else {})  # for the attributes of a subclass
         self._core = core
         self._namespace = namespace
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _blank, (type(self).__bases__[-1],), vars(self)
 
     @property
@@ -42,16 +43,16 @@ class PrecisionBridge:
         return self._core.precision.name
 
     @property
-    def scaler(self) -> Any:
+    def scaler(self) -> torch.amp.GradScaler | None:
         return getattr(self._core.scaler, "scaler", None)
 
     def convert_input(self, data: Any) -> Any:
         return self._core.precision.convert_input(data)
 
-    def module_init_context(self) -> AbstractContextManager[Any]:
+    def module_init_context(self) -> AbstractContextManager[object]:
         return self._core.precision.building()
 
-    def forward_context(self) -> AbstractContextManager[Any]:
+    def forward_context(self) -> AbstractContextManager[object]:
         return self._core.precision.computing(self._core.device)
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:
@@ -59,7 +60,9 @@ class PrecisionBridge:
         self._namespace.module("plugins").Precision.pre_backward(self, tensor, module)
         return tensor
 
-    def backward(self, tensor: Tensor, model: LightningModule, optimizer: object, *args: Any, **kwargs: Any) -> None:
+    def backward(
+        self, tensor: Tensor, model: LightningModule, optimizer: object, *args: object, **kwargs: object
+    ) -> None:
         self._core.stepper.backward(tensor, lambda loss: model.backward(loss, *args, **kwargs))
 
     def optimizer_step(
@@ -95,30 +98,40 @@ class PrecisionBridge:
         return module
 
     def state_dict(self) -> dict[str, Any]:
-        return {}  # Lightning would file it under this class's name
+        return {} if self._core.scaler is None else dict(self._core.scaler.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict and self._core.scaler is not None:
+            self._core.scaler.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        """The strategy has undone what it set up."""
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._core.scaler is not None:
-            checkpoint[LOSS_SCALE_KEY] = self._core.scaler.state_dict()
+            checkpoint[LOSS_SCALE_KEY] = self.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint.get(LOSS_SCALE_KEY) or checkpoint.get("native_amp_scaling_state")
-        if state and self._core.scaler is not None:
-            self._core.scaler.load_state_dict(state)
+        self.load_state_dict(checkpoint.get(LOSS_SCALE_KEY) or checkpoint.get("native_amp_scaling_state", {}))
 
 
-def precision_plugin_for(core: Strategy, namespace: Namespace) -> PrecisionBridge:
-    """An instance of the class that Lightning would have chosen too, since callbacks read the dtype off that."""
+def precision_plugin_for(core: Strategy, namespace: Namespace, given: object = None) -> PrecisionBridge:
+    """An instance of the class that was given or that Lightning would choose: callbacks read the dtype off that."""
     plugins, policy = namespace.module("plugins"), core.precision
+    given = getattr(policy, "plugin", given)
+    if isinstance(given, plugins.Precision):
+        kind: type = type(given)
+        return _subclass_of(kind)(core, namespace, given)
     halves = dict.fromkeys((torch.float16, torch.bfloat16), plugins.HalfPrecision)
     by_dtype: dict[torch.dtype | None, type] = {torch.float64: plugins.DoublePrecision, **halves}
     stock = plugins.MixedPrecision if policy.autocast else by_dtype.get(policy.dtype, plugins.Precision)
-    return _subclass_of(stock)(core, namespace)
+    return _subclass_of(stock)(core, namespace, None)
 
 
 @cache
 def _subclass_of(stock: type) -> type[PrecisionBridge]:
-    return type(PrecisionBridge.__name__, (PrecisionBridge, stock), {})  # Lightning's plugins take no virtual ones
+    # Lightning's plugins take no virtual subclasses. It files their state under the class's name.
+    return type(stock.__name__, (PrecisionBridge, stock), {"__module__": __name__})
 
 
 def _blank(stock: type) -> PrecisionBridge:

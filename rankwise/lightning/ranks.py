@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
 from rankwise.health.timings import Timings
-from rankwise.lightning.environment import ClusterView
+from rankwise.lightning.environment import ClusterView, require_unchanged
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import Accelerator, ClusterEnvironment
 from rankwise.plan import Plan
 from rankwise.strategies import Strategy
 
@@ -28,21 +29,21 @@ class RankBridge:
     def __init__(self, core: Strategy, namespace: Namespace) -> None:
         self.core = core
         self.namespace = namespace
-        self.accelerator: Any = namespace.accelerator(core.plan.accelerator)
-        self.cluster_environment: Any = ClusterView(core)
+        self.accelerator: Accelerator = namespace.accelerator(core.plan.accelerator)
+        self._environment = ClusterView(core, namespace)
         if core.world_size > 1:
             namespace.share_rank(core.rank, joined=core.joined)
-        namespace.module("plugins").ClusterEnvironment.register(ClusterView)
         if type(core).building is Strategy.building:
             # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().
             stock = namespace.module("strategies").Strategy
             vars(self)["model_sharded_context"] = MethodType(stock.model_sharded_context, self)
 
-    def adopt_plugins(self, *, accelerator: Any, environment: Any) -> None:
+    def adopt_plugins(self, *, accelerator: Accelerator | None, environment: ClusterEnvironment | None) -> None:
         """Show the Lightning objects that the user passed, if any, where Lightning's own strategies show them."""
         if accelerator is not None:
             self.accelerator = accelerator
-        self.cluster_environment.given = environment
+        if isinstance(environment, self.namespace.module("plugins").ClusterEnvironment):
+            self._environment.given = environment
 
     def __repr__(self) -> str:
         return f"<rankwise bridge to {self.core!r}>"
@@ -63,6 +64,14 @@ class RankBridge:
         return self.core.mesh
 
     @property
+    def cluster_environment(self) -> ClusterView:
+        return self._environment
+
+    @cluster_environment.setter
+    def cluster_environment(self, environment: object) -> None:
+        require_unchanged(self.namespace, "cluster_environment", environment, self._environment, "plugins=")
+
+    @property
     def strategy_name(self) -> str:
         return self.plan.distributed_type
 
@@ -77,7 +86,7 @@ class RankBridge:
     def _already_done(self) -> None:
         """Steps of Lightning's own set-up. The launch and ``setup`` do their work."""
 
-    setup_distributed = set_world_ranks = configure_ddp = setup_precision_plugin = _already_done
+    set_world_ranks = configure_ddp = setup_precision_plugin = _already_done
 
     @classmethod
     def register_strategies(cls, strategy_registry: object) -> None:
@@ -99,6 +108,10 @@ class RankBridge:
     def parallel_devices(self) -> list[torch.device]:
         return [self.plan.parts.accelerator.device(index) for index in self.plan.devices]
 
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device]) -> None:
+        require_unchanged(self.namespace, "parallel_devices", devices, self.parallel_devices, "devices=")
+
     @property
     def global_rank(self) -> int:
         return self.core.rank
@@ -119,6 +132,10 @@ class RankBridge:
     def num_nodes(self) -> int:
         return self.plan.num_nodes
 
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        require_unchanged(self.namespace, "num_nodes", count, self.num_nodes, "num_nodes=")
+
     @property
     def num_processes(self) -> int:
         return len(self.plan.devices)
@@ -129,7 +146,7 @@ class RankBridge:
 
     @property
     def is_distributed(self) -> bool:
-        return self.core.world_size > 1
+        return self.core.needs.several_devices
 
     @property
     def process_group_backend(self) -> str:
@@ -165,8 +182,8 @@ class RankBridge:
         return tensor
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        if not self.core.needs.several_devices:
-            return tensor  # as Lightning's single-device strategy does
+        if not (self.core.needs.several_devices and self.core.joined):
+            return tensor  # as Lightning's strategies do on one device, and outside the ranks
         return self.collective_for(group).all_gather(tensor, sync_grads=sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:

@@ -147,6 +147,16 @@ def test_private_names_stay_in_the_internals():
     }.keys() <= of_the_strategy_interface
 
 
+def test_no_adjustment_reaches_back_to_the_bridge_or_the_strategy():
+    reaching = {
+        (file, ast.unparse(node))
+        for file, node in nodes_in((BRIDGE / "internals").rglob("*.py"))
+        if (isinstance(node, ast.Attribute) and ast.unparse(node).endswith("trainer.strategy"))
+        or (isinstance(node, ast.alias) and node.name in ("Bridge", "Engine", "Strategy"))
+    }
+    assert {file for file, _ in reaching} == {"adjustments.py"}, reaching  # which hands each part what it needs
+
+
 @EACH_NAMESPACE
 def test_the_lightning_under_test_is_the_one_that_was_asked_for(namespace):
     wanted = os.environ.get("RANKWISE_TESTED_LIGHTNING", lightning.__version__)

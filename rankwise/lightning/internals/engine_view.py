@@ -1,10 +1,14 @@
 """What the adjustments may know of the strategy, beyond its context and its feed."""
 
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
 
 from rankwise.checkpoints.state import TrainingState
 from rankwise.plan import Plan
-from rankwise.strategies.needs import Needs
+from rankwise.strategies.needs import Needs, Workload
 from rankwise.strategies.stepper import Stepper
 
 
@@ -15,3 +19,23 @@ class EngineView(Protocol):
 
     @property
     def plan(self) -> Plan: ...
+
+
+class StepRunner(Protocol):
+    """What runs a training step, and says whether its loss needs a graph."""
+
+    module: nn.Module
+    workload: Workload
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def backward_communicates(self) -> bool: ...
+
+    def backward_leaves(self) -> Iterable[Tensor]: ...
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import PartitionedState
+from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.containers import map_tensors
+from rankwise.lightning.internals import log_folders
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_types import Trainer
@@ -18,7 +20,7 @@ from rankwise.rank_zero import rank_zero_warn
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-Shapes = dict[str, Any]
+Shapes = dict[str, tuple[int, ...] | None]
 
 
 class Stateful(Protocol):
@@ -28,7 +30,7 @@ class Stateful(Protocol):
 
 @dataclass(kw_only=True)
 class Outcome:
-    result: Any
+    result: object
     state: Any
     should_stop: bool
     ckpt_path: Any
@@ -46,16 +48,24 @@ class Outcome:
     data_position: dict[str, Any] | None = None
 
     @classmethod
-    def collect(cls, trainer: Trainer, namespace: Namespace, result: Any, shapes_before: Shapes) -> Outcome | None:
+    def collect(
+        cls,
+        trainer: Trainer,
+        namespace: Namespace,
+        result: object,
+        shapes_before: Shapes,
+        state: TrainingState,
+        state_of: Callable[[Optimizer], dict[str, Any]],
+    ) -> Outcome | None:
         """Called on every rank. Only a node's first reports."""
         module, fitted = trainer.lightning_module, trainer.state.fn == "fit"
         training_state = None
         if fitted:
             training_state = {
-                "optimizer_states": [trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
+                "optimizer_states": [state_of(optimizer) for optimizer in trainer.optimizers],
                 "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             }
-        state, reports = cast(Any, trainer.strategy).core.released_state(module), trainer.local_rank == 0
+        reports = trainer.local_rank == 0
         is_split, is_changed = isinstance(state, PartitionedState), fitted or bool(trainer.ckpt_path)
         rebuilt = shapes_of(module) != shapes_before
         weights = state.weights(keep=reports) if is_changed and not rebuilt and (reports or is_split) else None
@@ -69,7 +79,7 @@ class Outcome:
         return cls(
             result=result,
             tuned=tuner.results_of(trainer, namespace),
-            log_versions=[logger.version for logger in _numbered_loggers(trainer, namespace)],
+            log_versions=log_folders.versions(trainer, namespace),
             state=trainer.state,
             should_stop=trainer.should_stop,
             ckpt_path=trainer.ckpt_path,
@@ -112,8 +122,7 @@ class Outcome:
             _take_state(trainer.datamodule, self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
-        for logger, version in zip(_numbered_loggers(trainer, namespace), self.log_versions, strict=False):
-            logger._version = version
+        log_folders.take_versions(trainer, namespace, self.log_versions)
         tuner.apply_results(trainer, namespace, self.tuned)
 
     def _apply_to_callbacks(self, trainer: Trainer, namespace: Namespace) -> None:
@@ -160,21 +169,10 @@ def _load_progress(namespace: Namespace, loop: Any, progress: dict[str, Any], pr
 
 
 def shapes_of(module: nn.Module) -> Shapes:
-    def describe(tensor: Tensor) -> Any:
+    def describe(tensor: Tensor) -> tuple[int, ...] | None:
         return None if nn.parameter.is_lazy(tensor) or tensor.is_meta else tensor.shape
 
     return {name: describe(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-
-
-def number_log_folders(trainer: Trainer, namespace: Namespace) -> None:
-    """Number the run's folder now. Asked after a failure, the caller's logger would name the next, empty one."""
-    for logger in _numbered_loggers(trainer, namespace):
-        _ = logger.version
-
-
-def _numbered_loggers(trainer: Trainer, namespace: Namespace) -> list[Any]:
-    stock = namespace.module("loggers")
-    return [logger for logger in trainer.loggers if isinstance(logger, stock.TensorBoardLogger | stock.CSVLogger)]
 
 
 def interrupt(trainer: Trainer, namespace: Namespace, error: BaseException) -> None:

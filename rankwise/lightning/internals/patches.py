@@ -9,6 +9,7 @@ from typing import Any
 from rankwise.lightning.internals.wrapped import WRAPPED
 
 _BY_NAME = {path.rpartition(".")[2]: methods for path, methods in WRAPPED.items()}
+State = dict[str, object]
 
 
 class Patches(ExitStack):
@@ -28,16 +29,20 @@ class Patches(ExitStack):
 
     def _hide_from_copies(self, target: object, name: str) -> None:
         """Whatever holds the Trainer takes it along, into a loader's spawned worker for one."""
-        getstate = getattr(target, "__getstate__", partial(vars, target))
         before = {name: vars(target)[name]} if name in vars(target) else {}
-
-        def unpatched() -> dict[str, object]:
-            return {key: item for key, item in getstate().items() if key not in (name, "__getstate__")} | before
-
-        # pickle and copy look it up on the instance. The first change of a name knows what was there before.
-        if (id(target), name) not in self._hidden:
+        if (id(target), name) not in self._hidden:  # the first change of a name knows what was there before
             self._hidden.append((id(target), name))
-            self._set(target, "__getstate__", unpatched)
+            self.edit_copies(target, lambda state: _without(name, state) | before)
+
+    def edit_copies(self, target: object, edit: Callable[[State], State]) -> None:
+        """Pass the attributes of each copy or pickle of ``target`` through ``edit``."""
+        getstate = getattr(target, "__getstate__", partial(vars, target))
+
+        def edited() -> object:
+            state = getstate()
+            return edit(_without("__getstate__", state)) if isinstance(state, dict) else state
+
+        self._set(target, "__getstate__", edited)  # pickle and copy look it up on the instance
 
     def _set(self, target: object, name: str, value: object) -> None:
         attributes = vars(target)
@@ -58,6 +63,10 @@ class Patches(ExitStack):
         if file not in files[self._outermost.get((id(target), name), 0) :]:
             raise RuntimeError(f"{file}.py wraps {kinds[0]}.{name}, but wrapped.py lists {files}, in that order.")
         self._outermost[id(target), name] = files.index(file)
+
+
+def _without(name: str, state: State) -> State:
+    return {key: item for key, item in state.items() if key != name}
 
 
 def _kinds(target: object) -> tuple[type | ModuleType, ...]:

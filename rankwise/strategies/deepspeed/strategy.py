@@ -20,6 +20,7 @@ from rankwise.checkpoints.state import TrainingState
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.options import Options
 from rankwise.plan import Plan
+from rankwise.precision import Precision
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.deepspeed import checks, filling, library, mixed, model_checks, optimizers
@@ -313,4 +314,4 @@ def _convert(module: nn.Module, dtype: torch.dtype) -> None:
     """``module.to(dtype)``, which gathers sharded weights one by one, unless all are right already."""
     tensors = (*module.parameters(), *module.buffers())
     if any(tensor.is_floating_point() and tensor.dtype is not dtype for tensor in tensors):
-        module.to(dtype=dtype)
+        Precision(str(dtype), dtype=dtype).convert_module(module)  # which leaves complex tensors alone

@@ -2,27 +2,36 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals import copying
 from rankwise.lightning.internals.callbacks import averaging
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import Callback, LightningModule, Trainer
+from rankwise.lightning.internals.stock_types import Callback, LightningModule, ModelSummary, Trainer, WeightAveraging
 from rankwise.strategies.needs import Needs
 
 
-def install(trainer: Trainer, namespace: Namespace, engine: EngineView, patches: Patches) -> None:
+def install(
+    trainer: Trainer,
+    namespace: Namespace,
+    engine: EngineView,
+    device: torch.device,
+    loader: averaging.WeightLoader,
+    patches: Patches,
+) -> None:
     def adapt_callbacks(attach: Callable[[], None]) -> None:
         attach()  # adds those of the module's configure_callbacks
         check(trainer, namespace, engine)
+        copying.prepare(trainer, patches, with_model=not engine.needs.partitions_state)
         if engine.needs.partitions_state:
             for callback in trainer.callbacks:
-                _adapt(callback, namespace, engine, trainer.strategy.root_device, patches)
+                _adapt(callback, namespace, engine, device, loader, patches)
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", adapt_callbacks)
 
@@ -47,6 +56,9 @@ def _objection(callback: Callback, module: LightningModule, namespace: Namespace
         )
     if isinstance(callback, stock.ModelPruning) and needs.partitions_state:
         return "it replaces parameters, which this engine has partitioned. Use strategy='ddp', or prune after fit."
+    # By name: importing its module needs the requests package.
+    if needs.partitions_state and "ServableModuleValidator" in (kind.__name__ for kind in type(callback).__mro__):
+        return "it serves the model from rank zero alone, which holds only a part of it. Use strategy='ddp'."
     is_overridden = namespace.module("utilities.model_helpers").is_overridden
     if (
         isinstance(callback, stock.StochasticWeightAveraging)
@@ -61,7 +73,12 @@ def _objection(callback: Callback, module: LightningModule, namespace: Namespace
 
 
 def _adapt(
-    callback: Callback, namespace: Namespace, engine: EngineView, device: torch.device, patches: Patches
+    callback: Callback,
+    namespace: Namespace,
+    engine: EngineView,
+    device: torch.device,
+    loader: averaging.WeightLoader,
+    patches: Patches,
 ) -> None:
     stock = namespace.module("callbacks")
     if isinstance(callback, stock.ModelSummary):
@@ -69,10 +86,12 @@ def _adapt(
     elif isinstance(callback, stock.StochasticWeightAveraging):
         averaging.adapt_stochastic_averaging(callback, engine, device, patches)
     elif isinstance(callback, getattr(stock, "WeightAveraging", ())):  # new in Lightning 2.6
-        averaging.adapt_weight_averaging(callback, engine, device, patches)
+        averaging.adapt_weight_averaging(cast(WeightAveraging, callback), engine, device, loader, patches)
 
 
-def _with_whole_counts(engine: EngineView, summarise: Callable[..., Any], trainer: Trainer, module: nn.Module) -> Any:
+def _with_whole_counts(
+    engine: EngineView, summarise: Callable[..., ModelSummary], trainer: Trainer, module: nn.Module
+) -> object:
     """Lightning counts the elements that this rank holds."""
 
     def count(parameters: Iterable[Tensor]) -> int:

@@ -3,9 +3,9 @@
 The average is a whole copy of the model, made before the engine takes it. Weights travel one at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,11 @@ from torch import Tensor, nn
 from rankwise.checkpoints.state import TrainingState
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import Callback, Trainer
+from rankwise.lightning.internals.stock_types import Callback, LightningModule, Trainer, WeightAveraging
+
+
+class WeightLoader(Protocol):
+    def load_weights(self, module: LightningModule, checkpoint: Mapping[str, Any], strict: bool) -> None: ...
 
 
 class _WholeModel:
@@ -30,15 +34,18 @@ class _WholeModel:
 
 
 def adapt_stochastic_averaging(callback: Callback, engine: EngineView, device: torch.device, patches: Patches) -> None:
-    def update(stock: Callable[..., None], average: nn.Module, module: nn.Module, *args: Any) -> None:
+    def update(stock: Callable[..., None], average: nn.Module, module: nn.Module, *args: object) -> None:
         stock(average, _WholeModel(engine.state), *args)
 
     patches.around(callback, "update_parameters", update)
     patches.set(callback, "transfer_weights", lambda average, _: _copy_weights(engine.state, device, average))
 
 
-def adapt_weight_averaging(callback: Any, engine: EngineView, device: torch.device, patches: Patches) -> None:
+def adapt_weight_averaging(
+    callback: WeightAveraging, engine: EngineView, device: torch.device, loader: WeightLoader, patches: Patches
+) -> None:
     def exchange(module: nn.Module, *, swap: bool) -> None:
+        assert callback._average_model is not None
         average = callback._average_model.module
         _copy_weights(engine.state, device, average, swap=swap)
         for averaged, buffer in zip(average.buffers(), module.buffers(), strict=True):
@@ -47,20 +54,20 @@ def adapt_weight_averaging(callback: Any, engine: EngineView, device: torch.devi
             if swap:
                 averaged.data.copy_(present)
 
-    def with_whole_weights(hook: Callable[..., None], *args: Any) -> None:
+    def with_whole_weights(hook: Callable[..., None], *args: object) -> None:
         with Patches() as during:
             during.around(
                 callback._average_model, "update_parameters", lambda update, _: update(_WholeModel(engine.state))
             )
             hook(*args)
 
-    def load(hook: Callable[..., None], trainer: Trainer, module: nn.Module, checkpoint: dict[str, Any]) -> None:
-        requested: list[Any] = []
+    def load(hook: Callable[..., None], trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        requested: list[dict[str, Tensor]] = []
         with Patches() as during:
             during.set(module, "load_state_dict", lambda weights: requested.extend([weights]))
             hook(trainer, module, checkpoint)
         for weights in requested:
-            trainer.strategy.load_model_state_dict({"state_dict": weights})
+            loader.load_weights(module, {"state_dict": weights}, strict=True)
 
     patches.set(callback, "_swap_models", partial(exchange, swap=True))
     patches.set(callback, "_copy_average_to_current", partial(exchange, swap=False))

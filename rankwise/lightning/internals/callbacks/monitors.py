@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
@@ -19,7 +18,7 @@ def install(trainer: Trainer, patches: Patches) -> None:
         pattern = re.compile(re.escape(name) + _ADDED_BY_LIGHTNING)
         return any(isinstance(monitor, str) and pattern.fullmatch(monitor) for monitor in monitors)
 
-    def log(stock: Callable[..., None], fx: str, name: str, *args: Any, **options: Any) -> None:
+    def log(stock: Callable[..., None], fx: str, name: str, *args: object, **options: object) -> None:
         if is_monitored(name) and options["sync_dist_group"] is None:
             options |= {"sync_dist": True, "rank_zero_only": False}
         stock(fx, name, *args, **options)

@@ -1,26 +1,37 @@
 """The points in a fit at which the ranks compare their replicas, besides the first step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 from rankwise.diagnostics.activity import operation
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
-from rankwise.strategies import Strategy
 
 
-def install(trainer: Trainer, core: Strategy, patches: Patches) -> None:
-    def save_checkpoint(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if core.attached:
+class Checks(Protocol):
+    def before_checkpoint(self) -> None: ...
+
+    def compare_replicas(self) -> None: ...
+
+
+class Replicas(Protocol):
+    attached: bool
+
+    @property
+    def checks(self) -> Checks:
+        """Exists while a model is attached."""
+
+
+def install(trainer: Trainer, replicas: Replicas, patches: Patches) -> None:
+    def save_checkpoint(save: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if replicas.attached:
             with operation("save_checkpoint", sealed=True):
-                core.checks.before_checkpoint()
+                replicas.checks.before_checkpoint()
         return save(*args, **kwargs)
 
     def end_epoch(end: Callable[[], None]) -> None:
         end()  # steps the schedulers that follow a metric
-        core.checks.compare_replicas()
+        replicas.checks.compare_replicas()
 
-    patches.set(core, "loop", trainer)
-    if core.world_size > 1:
-        patches.around(trainer, "save_checkpoint", save_checkpoint)
-        patches.around(trainer.fit_loop, "on_advance_end", end_epoch)
+    patches.around(trainer, "save_checkpoint", save_checkpoint)
+    patches.around(trainer.fit_loop, "on_advance_end", end_epoch)

@@ -15,7 +15,7 @@ def is_tuning(trainer: Trainer) -> bool:
 def end_in_rank(trainer: Trainer, namespace: Namespace, patches: Patches) -> None:
     """The Tuner ends a run by raising. Lightning catches that in the caller, which a rank has to do for itself."""
 
-    def run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         try:
             return stock(*args, **kwargs)
         except namespace.tuner_exit:

@@ -46,13 +46,12 @@ class Prediction:
     def _keep_in_step(self, batch: Any, batch_idx: int, loader_idx: int) -> None:
         """``predict_step`` may communicate, so it runs. The batch hooks, where results get written, do not."""
         loop, trainer = self._loop, self._loop.trainer
+        call = self._namespace.module("trainer.call")._call_strategy_hook
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_idx)
-        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=loader_idx)
+        batch = call(trainer, "batch_to_device", batch, dataloader_idx=loader_idx)
         arguments = loop._build_kwargs(batch, batch_idx, loader_idx if loop.num_dataloaders > 1 else None)
-        self._namespace.module("trainer.call")._call_strategy_hook(
-            trainer, "predict_step", *loop._build_step_args_from_hook_kwargs(arguments, "predict_step")
-        )
+        call(trainer, "predict_step", *loop._build_step_args_from_hook_kwargs(arguments, "predict_step"))
 
     def _batch_indices(self, stock: Callable[[Any], Any], loader: Any) -> Any:
         return self._indices or stock(loader)

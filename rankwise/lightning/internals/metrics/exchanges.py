@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rankwise.context import RankContext
 from rankwise.data.counts import checked_count
 from rankwise.data.feed import Feed
 from rankwise.errors import ConfigurationError
@@ -15,6 +16,7 @@ from rankwise.lightning.internals.metrics.sync import MetricSync
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.strategies.loss_weights import AnyRank
 
 _NOTHING = nullcontext()
 _AFTER_BACKWARD_BEGINS = (
@@ -26,7 +28,8 @@ _AFTER_BACKWARD_BEGINS = (
 )
 
 
-def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> None:
+def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches) -> AnyRank | None:
+    """Returns the exchange to make before each backward pass, if any. It also carries the stepper's flag."""
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     syncs = {id(loop._results): MetricSync(loop._results, module, namespace, feed, patches) for loop in loops}
@@ -36,7 +39,8 @@ def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches
     patches.around(module, "log_dict", _log_with_count)
     if module._compiler_ctx is not None:  # tracing self.log recompiles at best, or crashes
         patches.around(module, "log", torch.compiler.disable(lambda log, *args, **kwargs: log(*args, **kwargs)))
-    after = _Exchanges(trainer, namespace, syncs, patches).after_action if feed.context.world_size > 1 else {}
+    exchanges = _Exchanges(trainer, namespace, feed.context, syncs, patches) if feed.context.world_size > 1 else None
+    after = {} if exchanges is None else exchanges.after_action
     is_idle = type(trainer.profiler) is namespace.module("profilers").PassThroughProfiler
     stock_profile = trainer.profiler.profile
 
@@ -46,6 +50,10 @@ def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches
         return _followed_by(profiled, after[action]) if action in after else profiled
 
     patches.set(trainer.profiler, "profile", profile)
+    # Under XLA, reducing values between forward and backward would cut the step's graph in two.
+    if exchanges is None or not module.automatic_optimization or feed.context.device.type == "xla":
+        return None
+    return exchanges.before_backward
 
 
 def _log_with_count(log: Callable[..., None], /, *args: Any, mean_over: object = None, **options: Any) -> None:
@@ -67,9 +75,17 @@ def _followed_by(profiled: AbstractContextManager[Any], then: Callable[[], None]
 
 
 class _Exchanges:
-    def __init__(self, trainer: Trainer, namespace: Namespace, syncs: dict[int, MetricSync], patches: Patches) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        namespace: Namespace,
+        context: RankContext,
+        syncs: dict[int, MetricSync],
+        patches: Patches,
+    ) -> None:
         self._trainer = trainer
         self._namespace = namespace
+        self._world = context.world
         self._syncs = syncs
         module = f"[LightningModule]{type(trainer.lightning_module).__name__}"
         self._batch_end = f"{module}.on_train_batch_end"
@@ -79,10 +95,6 @@ class _Exchanges:
             **{f"{module}.on_{stage}_epoch_end": self._exchange_epoch for stage in ("train", "validation", "test")},
         }
         self._logs_after_backward = self._has_exchanged = False
-        # Under XLA, reducing values between forward and backward would cut the step's graph in two.
-        if trainer.lightning_module.automatic_optimization and trainer.strategy.root_device.type != "xla":
-            vars(trainer.strategy)["before_backward"] = self._exchange_before_backward  # the bridge's, not Lightning's
-            patches.callback(vars(trainer.strategy).pop, "before_backward")
         patches.around(trainer._logger_connector, "epoch_end_reached", self._at_epoch_end)
         patches.around(trainer._logger_connector, "update_eval_step_metrics", self._at_evaluation_step)
 
@@ -93,7 +105,7 @@ class _Exchanges:
     def _exchange_step(self) -> None:
         self._sync.exchange_step()
 
-    def _exchange_before_backward(self, flag: bool) -> bool:
+    def before_backward(self, flag: bool) -> bool:
         """The ranks have to agree on a flag here, and nearly all of a step's values have been logged by now."""
         self._has_exchanged = True
         return self._sync.exchange_step(flag=flag)
@@ -113,11 +125,11 @@ class _Exchanges:
             self.after_action[self._batch_end] = self._exchange_step
 
     def _runs_user_code(self, *hooks: str) -> bool:
-        owners: tuple[Any, ...] = (self._trainer.lightning_module, *self._trainer.callbacks)
+        owners: tuple[object, ...] = (self._trainer.lightning_module, *self._trainer.callbacks)
         methods = [getattr(owner, hook) for owner in owners for hook in hooks if hasattr(owner, hook)]
         homes = [getattr(method, "__module__", None) or "" for method in methods]
         by_user = any(not home.startswith((f"{self._namespace.name}.", "rankwise.")) for home in homes)
-        return bool(self._trainer.strategy.reduce_boolean_decision(by_user, all=False))
+        return bool(self._world.reduce(int(by_user), "max"))
 
     def _at_evaluation_step(self, stock: Callable[[int], None], step: int) -> None:
         self._sync.hold_step(step)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals.engine_view import StepRunner
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
-from rankwise.strategies.engine import Engine
 from rankwise.strategies.graph import may_reach_parameters
 from rankwise.strategies.outputs import OutputRecorder
 
@@ -18,7 +18,7 @@ from rankwise.strategies.outputs import OutputRecorder
 class ReturnedLoss:
     """Lightning passes only the loss on to backward, and refuses a None on several ranks. This keeps the rest."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: StepRunner) -> None:
         self._engine = engine
         self._recorder = OutputRecorder()
         self.mean_over: object = None
@@ -82,6 +82,5 @@ class ReturnedLoss:
             self.mean_over, self.is_rebuilt, self._is_skipped = None, False, False
 
 
-def install(trainer: Trainer, patches: Patches) -> None:
-    returned: ReturnedLoss = cast(Any, trainer.strategy).returned_loss
+def install(trainer: Trainer, returned: ReturnedLoss, patches: Patches) -> None:
     patches.around(trainer.fit_loop.epoch_loop.automatic_optimization, "run", returned.around_batch)

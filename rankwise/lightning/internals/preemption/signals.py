@@ -19,6 +19,8 @@ from rankwise.lightning.internals.preemption.validation import Validation, steps
 from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
 from rankwise.rank_zero import rank_zero_info
 
+Leave = Callable[[str], NoReturn]
+
 
 def install(
     trainer: Trainer,
@@ -27,8 +29,10 @@ def install(
     engine: EngineView,
     saves: Saves,
     files: Files,
+    release_model: Callable[[], None],
     patches: Patches,
 ) -> None:
+    leave = partial(_leave, trainer, context, release_model)
     trainer._signal_connector.received_sigterm = False
     patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
@@ -36,11 +40,11 @@ def install(
     if trainer.state.fn == "fit":
         stopping = Stopping(trainer, namespace, context, patches)
         validation = Validation(trainer, namespace, context, engine, patches)
-        _Fit(trainer, context, saves, restarts, stopping, validation, patches)
+        _Fit(trainer, context, saves, restarts, stopping, validation, leave, patches)
     else:
         step = "_predict_step" if trainer.predicting else "_evaluation_step"
-        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, namespace, context))
-        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, context))
+        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, namespace, context, leave))
+        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, context, leave))
 
 
 class _Fit:
@@ -54,9 +58,10 @@ class _Fit:
         restarts: Restarts,
         stopping: Stopping,
         validation: Validation,
+        leave: Leave,
         patches: Patches,
     ) -> None:
-        self._trainer, self._context, self._saves = trainer, context, saves
+        self._trainer, self._context, self._saves, self._leave = trainer, context, saves, leave
         self._restarts, self._stopping, self._validation = restarts, stopping, validation
         validation.may_leave = lambda: self._is_between_steps and not self._is_tuning
         self._is_set_up = False
@@ -123,33 +128,39 @@ class _Fit:
         with self._saves.next_save(self._context.control):
             self._trainer.save_checkpoint(path, weights_only=False)
         self._saves.finish()
-        _leave(self._trainer, self._context, f"after step {self._trainer.global_step}, which is saved in {path}")
+        self._leave(f"after step {self._trainer.global_step}, which is saved in {path}")
 
 
 def _evaluate_batch(
-    trainer: Trainer, namespace: Namespace, context: RankContext, stock: Callable[..., Any], *args: Any, **kwargs: Any
+    trainer: Trainer,
+    namespace: Namespace,
+    context: RankContext,
+    leave: Leave,
+    stock: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not steps_match_across_ranks(trainer._active_loop, namespace):
         return stock(*args, **kwargs)
-    return _leave_if_signalled(trainer, context, stock, *args, **kwargs)
+    return _leave_if_signalled(trainer, context, leave, stock, *args, **kwargs)
 
 
 def _leave_if_signalled(
-    trainer: Trainer, context: RankContext, stock: Callable[..., Any], *args: Any, **kwargs: Any
+    trainer: Trainer, context: RankContext, leave: Leave, stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Validate, test and predict have nothing to save."""
     result = stock(*args, **kwargs)
     if context.control.exchange() & PREEMPTED:
-        _leave(trainer, context, f"trainer.{cast(Enum, trainer.state.fn).value}()")
+        leave(f"trainer.{cast(Enum, trainer.state.fn).value}()")
     return result
 
 
-def _leave(trainer: Trainer, context: RankContext, where: str) -> NoReturn:
+def _leave(trainer: Trainer, context: RankContext, release_model: Callable[[], None], where: str) -> NoReturn:
     flags = context.control.agreed
     for logger in trainer.loggers:
         logger.save()
         logger.finalize("finished")
     rank_zero_info("Stopped %s.", where)
     trainer._signal_connector.received_sigterm = bool(flags & Flag.TERMINATE)
-    trainer.strategy.teardown()  # with all ranks here, engines can hand back whole weights; after a fault they cannot
+    release_model()  # with all ranks here, engines can hand back whole weights; after a fault they cannot
     raise preempted(flags, context.options)

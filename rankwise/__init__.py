@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rankwise.health.preemption import Preempted
     from rankwise.launchers import Launcher
     from rankwise.lightning.monitor import TimingsMonitor
+    from rankwise.lightning.fabric.fabric import Fabric
     from rankwise.lightning.trainer import Trainer
     from rankwise.plan import Plan
     from rankwise.precision import Precision
@@ -40,6 +41,7 @@ __all__ = [
     "CheckpointError",
     "Cluster",
     "ConfigurationError",
+    "Fabric",
     "Launcher",
     "Plan",
     "Precision",
@@ -68,6 +70,7 @@ __all__ = [
 _HOMES = {
     "Accelerator": "accelerators",
     "Cluster": "clusters",
+    "Fabric": "lightning.fabric.fabric",
     "Launcher": "launchers",
     "Plan": "plan",
     "Precision": "precision",

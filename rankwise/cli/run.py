@@ -31,7 +31,7 @@ def execute(arguments: Namespace) -> int:
         check_script(script)
         runpy.run_path(os.path.abspath(script), run_name="__main__")
     if flags and not was_used():
-        rank_zero_warn("%s built no Lightning Trainer, so %s had no effect.", script, ", ".join(flags))
+        rank_zero_warn("%s built no Lightning Trainer or Fabric, so %s had no effect.", script, ", ".join(flags))
     return 0
 
 

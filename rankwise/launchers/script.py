@@ -151,7 +151,7 @@ class _Leader(ExitPolicy):
         if (cause := watchdog.lost) is not None:
             say(cause.last_line if watchdog.told else str(cause.error()))
             if not (watchdog.told or self._retiring):
-                _exit_with_failure()
+                set_exit_status(1)
 
     def abandon(self, cause: Cause, rank: int) -> NoReturn:
         self._kill()
@@ -245,7 +245,7 @@ class _Sibling(ExitPolicy):
         os._exit(1)
 
 
-def _exit_with_failure() -> None:
+def set_exit_status(status: int) -> None:
     """Set the exit status from an exit handler. ``os._exit`` would skip the other handlers, and lose buffered text."""
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)

@@ -33,9 +33,9 @@ class RankBridge:
         self._environment = ClusterView(core, namespace)
         if core.world_size > 1:
             namespace.share_rank(core.rank, joined=core.joined)
-        if type(core).building is Strategy.building:
+        stock = namespace.module("strategies").Strategy
+        if type(core).building is Strategy.building and hasattr(stock, "model_sharded_context"):  # Fabric's has none
             # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().
-            stock = namespace.module("strategies").Strategy
             vars(self)["model_sharded_context"] = MethodType(stock.model_sharded_context, self)
 
     def adopt_plugins(self, *, accelerator: Accelerator | None, environment: ClusterEnvironment | None) -> None:

@@ -1,11 +1,13 @@
-"""``rankwise.Trainer`` for projects that ``import pytorch_lightning``."""
+"""The Trainer and Fabric for projects that import ``pytorch_lightning`` or ``lightning_fabric``."""
 
+import lightning_fabric
 import pytorch_lightning as pl
 
 from rankwise.lightning.drop_in import DropIn, drop_in
+from rankwise.lightning.fabric.drop_in import DropInFabric
 from rankwise.lightning.internals.metrics.timings import LogsTimings
 
-__all__ = ["TimingsMonitor", "Trainer"]
+__all__ = ["Fabric", "TimingsMonitor", "Trainer"]
 
 
 @drop_in
@@ -18,3 +20,7 @@ class Trainer(DropIn, pl.Trainer):
 
 class TimingsMonitor(LogsTimings, pl.Callback):
     """Sends the job's speed, its shares of time and its peak memory to the Trainer's loggers, as ``timings/...``."""
+
+
+class Fabric(DropInFabric, lightning_fabric.Fabric):  # type: ignore[misc]
+    """lightning_fabric's Fabric, resolved by rankwise. It takes the arguments of ``rankwise.Fabric``."""

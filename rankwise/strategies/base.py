@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -47,15 +47,28 @@ class Strategy(ModelHost):
 
         Returns this rank's result or, after a spawn or fork, that of the node's first rank.
         """
+        self._announce()
+        work = partial(self._run_rank, function, args, kwargs)
+        return self.timer.through(partial(self.make_launcher().launch, self.plan), work)
+
+    def _launched(self) -> AbstractContextManager[None]:
+        """A launch around a block, for a launcher that only starts the other ranks and then calls its work."""
+        self._announce()
+        return self._as_rank(self.make_launcher().launch(self.plan, lambda rendezvous: rendezvous))
+
+    def _announce(self) -> None:
         if not self._announced and self.rank == 0:
             rank_zero_info("%s", self.plan.describe(self.notes()))
         self._announced = True
-        work = partial(self._run_rank, function, args, kwargs)
-        return self.timer.through(partial(self.make_launcher().launch, self.plan), work)
 
     def _run_rank(
         self, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], rendezvous: Rendezvous
     ) -> T:
+        with self._as_rank(rendezvous):
+            return function(self, *args, **kwargs)
+
+    @contextmanager
+    def _as_rank(self, rendezvous: Rendezvous) -> Iterator[None]:
         rendezvous = self.find_seat(rendezvous)
         self._plan = plan = placed(self.plan, rendezvous)
         try:
@@ -69,8 +82,12 @@ class Strategy(ModelHost):
                 self.joined = True
                 if self.world_size > 1:
                     note_joined(self.collective, self.topology)
-                with preemptible(self.context.control, plan), self.timer.recording(self.context), self._working():
-                    return function(self, *args, **kwargs)
+                with (
+                    preemptible(self.context.control, plan) if self.catches_signals else nullcontext(),
+                    self.timer.recording(self.context),
+                    self._working(),
+                ):
+                    yield
         finally:
             if self.world_size == 1 and not self.collective.is_open:
                 self._stand_alone(self.context.layout, self.device)
@@ -240,6 +257,7 @@ class Strategy(ModelHost):
         *,
         clip_norm: float | None = None,
         clip_value: float | None = None,
+        zero_grad: bool = True,
     ) -> Any:
         """Clip, update the weights and zero the gradients. ``closure`` is for optimizers such as LBFGS."""
         model = self._model_of(optimizer)
@@ -255,7 +273,8 @@ class Strategy(ModelHost):
         with self.models.using(model):
             clip = partial(self.stepper.clip, optimizer, norm=clip_norm, value=clip_value)
             loss = self.stepper.update(optimizer, closure, clip)
-            optimizer.zero_grad()
+            if zero_grad:
+                optimizer.zero_grad()
             for scheduler in self.schedulers:
                 scheduler.step()
         model.was_called = False

@@ -109,6 +109,8 @@ class Engine:
         self.timer = Timer()
         self.joined = False
         self._announced = False
+        self.catches_signals = True
+        """False where the loop does not read ``should_stop``, so that SIGTERM has to end a launch by itself."""
         self.attached = False
         self.workload = Workload()
         self.optimizers: list[Optimizer] = []

@@ -6,7 +6,6 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import chain
 from typing import Any
 
 import torch
@@ -69,13 +68,8 @@ class ModelHost(Engine):
                 undo.enter_context(heap.kept_small())
             self.stepper = self.checks = CheckedStepper(self)
             self.attached = True
-            if self.world_size > 1 and workload.user_calls_backward:
-                for each in chain(*map(parameters_of, self.optimizers)):
-                    if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
-                        undo.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
             for optimizer in self.optimizers if workload.user_calls_backward else ():
-                if "_optimizer_step_post_hooks" in vars(optimizer):  # wrappers may skip Optimizer.__init__
-                    undo.enter_context(optimizer.register_step_post_hook(self.checks.note_optimizer_step))
+                self._notice_own_calls(optimizer, undo)
             self._on_detach = undo.pop_all()
         return model
 
@@ -84,6 +78,22 @@ class ModelHost(Engine):
         if not (self.needs.forward_communicates and self.device.type == "cpu"):
             return False
         return sum(self.state.shape(each).numel() for each in self.module.parameters()) >= _LARGE_MODEL
+
+    def _notice_own_calls(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        """Of ``loss.backward()`` and ``optimizer.step()``."""
+        for each in parameters_of(optimizer) if self.world_size > 1 else ():
+            if each.requires_grad and each.is_leaf and not nn.parameter.is_lazy(each):
+                undo.enter_context(each.register_post_accumulate_grad_hook(self.stepper.note_gradient))
+        if "_optimizer_step_post_hooks" in vars(optimizer):  # wrappers may skip Optimizer.__init__
+            undo.enter_context(optimizer.register_step_post_hook(self.checks.note_optimizer_step))
+
+    def _add_optimizer(self, model: HeldModel, optimizer: Optimizer) -> None:
+        """Collective: one that was built after set-up, under an engine that takes several."""
+        with self.models.using(model):
+            optimizers = self._checked([*self.optimizers, optimizer])
+            self.checks.adopt_changes([optimizer])
+            self.optimizers[:] = self.state.optimizers[:] = optimizers  # in place: engines hold these lists
+            self._notice_own_calls(optimizer, self._on_detach)
 
     def _checked(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         if len(optimizers) > 1 and not self.needs.several_optimizers:

@@ -19,7 +19,7 @@ from rankwise.errors import ConfigurationError, suggest
 from rankwise.lightning.conformance import without_notices
 from rankwise.rank_zero import current_rank
 from rankwise.strategies import Strategy
-from rankwise.testing import kind_checks, plain_checks, trainer_checks
+from rankwise.testing import fabric_checks, kind_checks, plain_checks, trainer_checks
 from rankwise.testing.kinds import KINDS
 from rankwise.testing.subject import Subject
 
@@ -31,8 +31,11 @@ _VARIATIONS: dict[str, dict[str, Any]] = {
     "unused parameters": {"unused": True},
 }
 _MAY_BE_REFUSED = ("unused parameters",)
-_CHECKS: dict[tuple[str, str], Callable[[Subject], float]] = {("collectives", "plain"): plain_checks.collectives}
-for _loop, _checks in (("plain", plain_checks), ("trainer", trainer_checks)):
+_CHECKS: dict[tuple[str, str], Callable[[Subject], float]] = {
+    ("collectives", "plain"): plain_checks.collectives,
+    ("collectives", "fabric"): fabric_checks.collectives,
+}
+for _loop, _checks in (("plain", plain_checks), ("trainer", trainer_checks), ("fabric", fabric_checks)):
     _CHECKS |= {(name, _loop): partial(_checks.training, **changes) for name, changes in _VARIATIONS.items()}
     _CHECKS |= {("checkpoint round trip", _loop): _checks.checkpoint, ("re-running", _loop): _checks.rerun}
 
@@ -41,7 +44,7 @@ for _loop, _checks in (("plain", plain_checks), ("trainer", trainer_checks)):
 class Result:
     check: str
     loop: str
-    """ "plain" or "trainer"."""
+    """ "plain", "trainer" or "fabric"."""
     status: str
     """ "passed", "failed", "refused" (a ``ConfigurationError`` where a strategy may decline) or "warned"."""
     detail: str
@@ -94,7 +97,8 @@ def check_strategy(
         strategy: A registered name or an instance.
         devices: As for ``rankwise.connect``.
         tolerance: The largest absolute difference that passes. The default suits float32.
-        only: Names of checks or of loops ("plain", "trainer") to keep. "kinds" names every kind of model.
+        only: Names of checks or of loops to keep: "plain", "trainer" and, only if named, "fabric". "kinds" names
+            every kind of model.
         directory: Where checkpoints go. Several nodes need one that they share.
         **flags: Further arguments of ``rankwise.connect``.
     """
@@ -128,7 +132,7 @@ def _selected(only: Collection[str] | None) -> tuple[list[tuple[str, str]], list
     names |= {"kinds", *KINDS}
     for unknown in wanted - names - loops:
         raise ConfigurationError(f"only={only!r} names no check or loop {unknown!r}. {suggest(unknown, names | loops)}")
-    names, loops = wanted & names, wanted & loops or loops
+    names, loops = wanted & names, wanted & loops or loops - {"fabric"}
     selected = [(name, loop) for name, loop in _CHECKS if (name in names or not names) and loop in loops]
     kinds = [name for name in KINDS if names & {name, "kinds"} and "plain" in loops]
     if not (selected or kinds):

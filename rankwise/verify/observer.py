@@ -6,6 +6,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -71,6 +72,7 @@ class Observer(ABC):
 
     def install(self) -> None:
         around(Strategy, "launch", self._launch)
+        around(Strategy, "_launched", self._launched)
         around(Strategy, "attach", self._set_up)
         around(Strategy, "setup", self._set_up)
         around(Strategy, "detach", self._detach)
@@ -97,6 +99,12 @@ class Observer(ABC):
                 self.operations.watching = False
 
         return launch(strategy, observed, *args, **kwargs)
+
+    @contextmanager
+    def _launched(self, launched: Call, strategy: Strategy) -> Iterator[None]:
+        """Fabric's launch for the rest of the script."""
+        with launched(strategy), self.operations:
+            yield
 
     def _set_up(self, set_up: Call, strategy: Strategy, *args: Any, **kwargs: Any) -> Any:
         self.operations.watching = False

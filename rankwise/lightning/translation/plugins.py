@@ -30,9 +30,9 @@ def claim_plugins(namespace: Namespace, plugins: Any, choices: Choices) -> None:
             choices.claim("cluster", plugin, source)
         elif isinstance(plugin, stock.CheckpointIO):
             choices.claim("checkpoint_io", plugin, source)
-        elif type(plugin) is stock.TorchSyncBatchNorm:
+        elif type(plugin) is getattr(stock, "TorchSyncBatchNorm", None):  # Fabric has neither of these
             choices.claim("sync_batchnorm", True, source)
-        elif isinstance(plugin, stock.LayerSync):
+        elif isinstance(plugin, getattr(stock, "LayerSync", ())):
             raise ConfigurationError(
                 f"{source} cannot be honoured: rankwise synchronises layers itself, and only BatchNorm. "
                 "Pass sync_batchnorm=True, or convert the layers in the module's setup()."

@@ -84,9 +84,13 @@ class ModelParallel(MeshStrategy):
         self._first_gradients = FirstGradients(self.context, names)
         self.wrapper, self.gradients = module, ShardedGradients(self.collective)
         self.optimizers = make_optimizers()
-        refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
+        for optimizer in self.optimizers:
+            self._check_optimizer(optimizer)
         self.state = _UsersState(module, self.optimizers)
         self._unused = UnusedParameters(self._groups if self.context.data_parallel.size > 1 else [])
+
+    def _check_optimizer(self, optimizer: Optimizer) -> None:
+        refuse_optimizers([optimizer], (LBFGS, Adafactor), self.plan.strategy)
 
     def _refuse_other_splits(self, names: Mapping[Tensor, str]) -> None:
         context = self.context

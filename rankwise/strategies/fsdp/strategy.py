@@ -201,7 +201,8 @@ class FSDP(MeshStrategy):
         self._watch(module, model)
         try:
             self.optimizers = make_optimizers()
-            refuse_optimizers(self.optimizers, (LBFGS, Adafactor), self.plan.strategy)
+            for optimizer in self.optimizers:
+                self._check_optimizer(optimizer)
         except ConfigurationError:
             self.optimizers = []
             self.release(failed=False)  # every rank refuses alike, so they can still gather the weights
@@ -210,6 +211,9 @@ class FSDP(MeshStrategy):
         self.state = LiveState(module, self.optimizers, model, self.device)
         for optimizer in self.optimizers:
             model.adopt(optimizer, self.state)
+
+    def _check_optimizer(self, optimizer: Optimizer) -> None:
+        refuse_optimizers([optimizer], (LBFGS, Adafactor), self.plan.strategy)
 
     def _watch(self, module: nn.Module, model: ShardedModel) -> None:
         """Attach what makes FSDP follow one process where it would not. The later ones wrap the earlier."""

@@ -1,0 +1,1 @@
+"""What builds on Fabric's private names."""

@@ -1,5 +1,6 @@
 """Patterns of released libraries, in small. tests/projects runs the libraries themselves."""
 
+import pickle
 from collections import defaultdict
 from itertools import cycle
 
@@ -146,3 +147,11 @@ def test_float64_leaves_a_torchmetric_the_dtype_that_stock_leaves_it():
         return model.head.weight.dtype, model.error.sum_abs_error.dtype
 
     assert dtypes(rankwise.Trainer) == dtypes(pl.Trainer)
+
+
+def test_callbacks_can_be_pickled_after_a_fit():
+    model, stopper = Model(), pl.callbacks.EarlyStopping("train_loss")
+    rankwise.Trainer(accelerator="cpu", devices=1, max_epochs=1, callbacks=[stopper], **QUIET).fit(model, loader())
+
+    assert stopper.log == model.log
+    assert pickle.loads(pickle.dumps(stopper)).best_score == stopper.best_score

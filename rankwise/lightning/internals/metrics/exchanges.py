@@ -33,6 +33,8 @@ def install(trainer: Trainer, namespace: Namespace, feed: Feed, patches: Patches
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     syncs = {id(loop._results): MetricSync(loop._results, module, namespace, feed, patches) for loop in loops}
+    # Callbacks keep the module's log methods, and would take ours along into a later pickle.
+    patches.callback(trainer._callback_connector._attach_model_logging_functions)
     is_stock = getattr(module.log, "__func__", None) is namespace.module("core").LightningModule.log
     log = RepeatedCalls(trainer, module.log, syncs).log if is_stock else module.log  # an override sees every call
     patches.set(module, "log", partial(_log_with_count, log))

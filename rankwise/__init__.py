@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from rankwise.estimation import estimate
     from rankwise.health.preemption import Preempted
     from rankwise.launchers import Launcher
-    from rankwise.lightning.monitor import TimingsMonitor
     from rankwise.lightning.fabric.fabric import Fabric
+    from rankwise.lightning.monitor import TimingsMonitor
     from rankwise.lightning.trainer import Trainer
     from rankwise.plan import Plan
     from rankwise.precision import Precision

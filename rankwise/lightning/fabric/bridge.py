@@ -25,6 +25,7 @@ from rankwise.lightning.fabric.loaders import SplitLoader
 from rankwise.lightning.fabric.models import FabricModels
 from rankwise.lightning.fabric.precision import precision_for
 from rankwise.lightning.internals.fabric.namespace import FabricNamespace
+from rankwise.lightning.internals.stock_types import Accelerator, ClusterEnvironment
 from rankwise.lightning.ranks import RankBridge
 from rankwise.strategies import Strategy
 
@@ -35,7 +36,13 @@ class FabricBridge(RankBridge):
     counts_as: str
     namespace: FabricNamespace
 
-    def __init__(self, core: Strategy, namespace: FabricNamespace, accelerator: object, environment: object) -> None:
+    def __init__(
+        self,
+        core: Strategy,
+        namespace: FabricNamespace,
+        accelerator: Accelerator | None,
+        environment: ClusterEnvironment | None,
+    ) -> None:
         super().__init__(core, namespace)
         self.adopt_plugins(accelerator=accelerator, environment=environment)
         self.launcher = FabricLauncher(core, namespace, self.accelerator)
@@ -230,7 +237,9 @@ class ParallelBridge(FabricBridge):
     counts_as = "DDPStrategy"
 
 
-def bridge_for(core: Strategy, namespace: FabricNamespace, accelerator: object, environment: object) -> FabricBridge:
+def bridge_for(
+    core: Strategy, namespace: FabricNamespace, accelerator: Accelerator | None, environment: ClusterEnvironment | None
+) -> FabricBridge:
     kinds = {"fsdp": FSDPBridge, "deepspeed": DeepSpeedBridge, "model_parallel": ModelParallelBridge, "xla": XLABridge}
     kind = kinds.get(core.plan.distributed_type, ParallelBridge) if core.needs.several_devices else SingleDeviceBridge
     return kind(core, namespace, accelerator, environment)

@@ -31,7 +31,8 @@ class Rows(Dataset):
         return self.length
 
     def __getitem__(self, index):
-        time.sleep(self.pause / BATCH)
+        if self.pause:  # even sleep(0) gives up the core, which a busy machine is slow to return
+            time.sleep(self.pause / BATCH)
         return torch.full((4,), index / self.length)
 
 
@@ -74,7 +75,8 @@ def test_a_healthy_fit_is_summed_up_and_accused_of_nothing(capfd):
     timings, printed = trainer.strategy.timings(), capfd.readouterr().err
 
     assert (timings["steps"], timings["samples"]) == (STEPS, 2 * STEPS * BATCH)
-    assert timings["samples_per_second"] == pytest.approx(2 * BATCH * (STEPS - 1) / timings["seconds"], rel=0.25)
+    rates = [BATCH * (STEPS - 1) / each["seconds"] for each in timings["ranks"]]
+    assert timings["samples_per_second"] == pytest.approx(sum(rates))
     assert (timings["slow_ranks"], timings["advice"]) == ([], None)
     assert [(each["rank"], each["host"]) for each in timings["ranks"]] == [(r, socket.gethostname()) for r in (0, 1)]
     for each in timings["ranks"]:
@@ -129,12 +131,16 @@ def test_a_slow_disk_is_named_and_not_blamed_on_the_rank_that_writes():
     assert all(each["saving"] * each["seconds"] >= 1.4 for each in timings["ranks"])
 
 
-def loop_with_a_slow_rank(strategy):
+def loop_with_a_slow_rank(strategy, in_backward):
     model, optimizer = strategy.setup(lambda: nn.Linear(4, 4), lambda model: torch.optim.SGD(model.parameters(), 0.01))
     while not (timings := strategy.timings())["slow_ranks"] and timings["steps"] < 5 * STEPS:
         for batch in strategy.shard(DataLoader(Rows(), BATCH, shuffle=True)):
-            time.sleep(0.12 * strategy.rank)
-            strategy.backward(model(batch).square().mean())
+            output = model(batch)
+            if strategy.rank and in_backward:  # so that rank 0 waits inside the engine's own reduction
+                output.register_hook(lambda _: time.sleep(0.12))
+            elif strategy.rank:
+                time.sleep(0.12)
+            strategy.backward(output.square().mean())
             strategy.step(optimizer)
     return strategy.timings() if strategy.is_rank_zero else None  # so it must not communicate
 
@@ -150,7 +156,7 @@ def loop_with_a_slow_rank(strategy):
 )
 def test_a_plain_loop_names_a_slow_rank_during_the_run(name, capfd):
     strategy = rankwise.connect(strategy=name, **TWO_RANKS, shared_memory=name != "ddp")
-    timings = strategy.launch(loop_with_a_slow_rank)
+    timings = strategy.launch(loop_with_a_slow_rank, in_backward=name in ("ddp", "fsdp"))
 
     assert capfd.readouterr().err.count(NAMED) == 1
     assert timings["samples"] == 2 * timings["steps"] * BATCH

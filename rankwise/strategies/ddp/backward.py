@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from rankwise.diagnostics import activity
+from rankwise.diagnostics.stopwatch import WAITING
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.graph import nodes_behind
 from rankwise.strategies.replicas import listed
@@ -34,6 +36,22 @@ def counting_gradients(parameters: Iterable[Tensor]) -> Iterator[Counter[Tensor]
         for each in parameters:
             hooks.enter_context(each.register_post_accumulate_grad_hook(lambda own: counts.update([own])))
         yield counts
+
+
+@contextmanager
+def timing_final_wait(loss: Tensor) -> Iterator[None]:
+    """The reducer waits for its buckets in one of autograd's final callbacks, and ours is queued before it."""
+    watch = activity.current().stopwatch
+    with ExitStack() as undo:
+
+        def begin_wait() -> None:
+            watch.enter(WAITING)
+            undo.callback(watch.leave)
+
+        if loss.grad_fn is not None:
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            undo.enter_context(loss.grad_fn.register_prehook(lambda _: queue(begin_wait)))
+        yield
 
 
 def unshare_sparse_gradients(module: nn.Module) -> ExitStack:

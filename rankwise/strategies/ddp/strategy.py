@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -149,8 +149,10 @@ class DDP(Strategy):
         reducer._rebuild_buckets()
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters and not wrapper.static_graph else [])
+        waits_unseen = self.device.type == "cpu" and (self.comm_hook is not None or self._shared_memory is None)
         try:
-            differentiate(self.scale_loss(loss))
+            with backward.timing_final_wait(loss) if waits_unseen else nullcontext():
+                differentiate(self.scale_loss(loss))
         except RuntimeError as error:
             if refusal := backward.explained(error, self.module, self._reduced):
                 raise refusal from error

@@ -57,8 +57,8 @@ def plain(args: argparse.Namespace, targets: Targets) -> str:
 
 
 def engines(args: argparse.Namespace, targets: Targets) -> str:
-    pair = ["hand-written", "rankwise"]
-    samples = {name: running.step_times_apart(name, pair, "transformer", args.rounds) for name in SHARDED}
+    pairs = {name: ["hand-written", "rankwise"] for name in SHARDED}
+    samples = running.step_times_apart(pairs, "transformer", args.rounds)
     if find_spec("horovod"):
         samples["horovod"] = running.step_times("horovod", ["transformer"], args.rounds)["transformer"]
     for name, column in samples.items():
@@ -68,9 +68,8 @@ def engines(args: argparse.Namespace, targets: Targets) -> str:
 
 def pretrained(args: argparse.Namespace, targets: Targets) -> str:
     tables = []
-    for engine, contenders in SHARDED.items():
-        column = running.step_times_apart(engine, contenders, "distilgpt2", args.rounds)
-        targets.add(f"{engine}, distilgpt2", column, "rankwise", contenders[:-1], 0.9)
+    for engine, column in running.step_times_apart(SHARDED, "distilgpt2", args.rounds).items():
+        targets.add(f"{engine}, distilgpt2", column, "rankwise", SHARDED[engine][:-1], 0.9)
         tables.append(table("ms a step", {engine: column}))
     return "\n".join(tables)
 

@@ -15,7 +15,6 @@ from typing import Any
 Samples = dict[str, dict[str, list[float]]]
 """Each round's figure, by column and then by row."""
 
-SMALL_BUFFERS = "deepspeed_stage_3, small buffers"
 PEAK_MEMORY = "peak MiB on the GPU"
 _ROOT = Path(__file__).parent.parent
 
@@ -27,7 +26,7 @@ def in_turn(contenders: Iterable[str], round_: int) -> list[str]:
     return names[first:] + names[:first]
 
 
-def run(module: str, arguments: list[str], rank_variables: list[dict[str, str]], *prefixes: list[str]) -> Any:
+def run(module: str, arguments: list[str], environments: list[dict[str, str]], *prefixes: list[str]) -> Any:
     """Run one process for each set of variables. The argument "OUT" becomes the file whose JSON is returned.
 
     ``prefixes`` are commands, one a process, that run the rest of its command line.
@@ -39,7 +38,7 @@ def run(module: str, arguments: list[str], rank_variables: list[dict[str, str]],
         env = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
         processes = [
             subprocess.Popen([*prefix, *command], env=env | variables, cwd=folder, stdout=log, stderr=log)
-            for variables, prefix in zip_longest(rank_variables, prefixes, fillvalue=())
+            for variables, prefix in zip_longest(environments, prefixes, fillvalue=())
         ]
         try:
             failed = any(process.wait() for process in processes)
@@ -56,28 +55,27 @@ def thread_variables(ranks: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
 
 
-def step_times(group: str, workloads: list[str], rounds: int, ranks: int = 2) -> Samples:
+def rank_variables(ranks: int) -> list[dict[str, str]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     threads = thread_variables(ranks)
     shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    variables = [
+    return [
         threads | {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         for rank in range(ranks)
     ]
-    samples: Samples = run(
-        "benchmarks.ranks", [group, str(rounds), "OUT", *workloads], [threads] if group == "horovod" else variables
-    )
+
+
+def step_times(group: str, workloads: list[str], rounds: int, ranks: int = 2) -> Samples:
+    variables = [thread_variables(ranks)] if group == "horovod" else rank_variables(ranks)
+    samples: Samples = run("benchmarks.ranks", [group, str(rounds), "OUT", *workloads], variables)
     return samples
 
 
-def step_times_apart(group: str, contenders: list[str], workload: str, rounds: int) -> dict[str, list[float]]:
-    """In fresh processes for each turn, for engines that leave settings of their own in a process."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_ in range(rounds):
-        for name in in_turn(contenders, round_):
-            times[name] += step_times(f"{group}/{name}", [workload], 1)[workload][name]
-    return times
+def step_times_apart(groups: dict[str, list[str]], workload: str, rounds: int) -> Samples:
+    names = [f"{group}/{name}" for group, contenders in groups.items() for name in contenders]
+    samples: Samples = run("benchmarks.apart", [str(rounds), "OUT", workload, *names], [thread_variables(2)])
+    return samples
 
 
 def _script(library: str, layers: int, variables: dict[str, str], **flags: Any) -> dict[str, float]:
@@ -99,7 +97,7 @@ def launch_times(rounds: int) -> Samples:
 
 
 def peak_memory() -> Samples:
-    zero = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", SMALL_BUFFERS)
+    zero = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3")
     runs = [("Lightning", "ddp"), *(("rankwise", strategy) for strategy in ("ddp", "ddp_sharded", *zero, "fsdp"))]
     # By default glibc keeps freed tensors in its heap, where they still count as the process's memory.
     give_back = {"MALLOC_MMAP_THRESHOLD_": "131072"}

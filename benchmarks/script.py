@@ -8,13 +8,10 @@ import resource
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import lightning
 import torch
 from torch.utils.data import DataLoader
-
-from benchmarks.running import SMALL_BUFFERS
 
 
 class Task(lightning.LightningModule):
@@ -44,28 +41,18 @@ class Task(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def small_buffers() -> Any:
-    """ZeRO-3's default buffers are sized for billions of parameters, and would hold these models whole."""
-    from rankwise.strategies import DeepSpeed
-
-    names = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters", "sub_group_size")
-    zero = {"stage": 3, "stage3_max_reuse_distance": 0, **dict.fromkeys(names, 2_000_000)}
-    return DeepSpeed(config={"zero_optimization": zero})
-
-
 def main(library: str, layers: str, flags: str, out: str) -> None:
     if library == "rankwise":
         from rankwise import Trainer
     else:
         from lightning import Trainer
     options = json.loads(flags)
-    strategy = options.pop("strategy")
-    trainer = Trainer(strategy=small_buffers() if strategy == SMALL_BUFFERS else strategy, accelerator="cpu", **options)
+    trainer, is_spawned = Trainer(accelerator="cpu", **options), options["strategy"] == "ddp_spawn"
     task, loader = Task(int(layers), out), DataLoader(torch.randn(256, 1024), 16)
-    if strategy == "ddp_spawn":
+    if is_spawned:
         task.configure_model()  # stock Lightning brings back only the weights that the caller has
     trainer.fit(task, loader)
-    if strategy == "ddp_spawn":
+    if is_spawned:
         trainer.test(task, loader)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: object, is_leaf: Callable[[Any], bool]) -> Any:
     """``value`` with ``function`` applied to its leaves, through mappings, sequences and dataclasses."""
     if is_leaf(value):
         return function(value)
@@ -35,14 +35,14 @@ def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[An
     return value
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: object) -> Any:
     return map_leaves(function, value, lambda leaf: isinstance(leaf, Tensor))
 
 
-def leaves_in(value: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+def leaves_in(value: object, is_leaf: Callable[[Any], bool]) -> list[Any]:
     found = []
 
-    def note(leaf: Any) -> Any:
+    def note(leaf: object) -> Any:
         found.append(leaf)
         return leaf
 
@@ -50,7 +50,7 @@ def leaves_in(value: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
     return found
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     return leaves_in(value, lambda leaf: isinstance(leaf, Tensor))
 
 

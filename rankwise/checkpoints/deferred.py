@@ -36,7 +36,11 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if func in _DESCRIPTIONS and isinstance(args[0], cls) and args[0].fetched is None:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
@@ -50,11 +54,11 @@ def _kept(deferred: Deferred) -> Tensor:
     return deferred.fetched
 
 
-def fetch_all(value: Any, place: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+def fetch_all(value: object, place: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     """``value`` with real tensors, which only the result holds on to. Each goes through ``place`` as it arrives."""
     shared: dict[str, Tensor] = {}
 
-    def fetch(_: str, leaf: Any) -> Any:
+    def fetch(_: str, leaf: object) -> Any:
         if not isinstance(leaf, Deferred):
             return leaf
         if leaf.fetched is not None:

@@ -73,7 +73,7 @@ class DirectoryReader:
     def read(self, *, weights_only: bool | None, device: str = "cpu") -> Any:
         """The checkpoint's dict. Weights and optimizer state stay in storage until they are used."""
 
-        def resolve(path: str, leaf: Any) -> Any:
+        def resolve(path: str, leaf: object) -> Any:
             if not (isinstance(leaf, str) and leaf.startswith(REFERENCE)):
                 return leaf
             key = leaf.removeprefix(REFERENCE)

@@ -32,7 +32,7 @@ def fingerprint(state: TrainingState, schedulers: list[Any]) -> int | None:
 class _Pickler(pickle.Pickler):
     held: dict[int, Tensor | None]
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: object) -> str | None:
         return repr(_checksum(self.held.get(id(value), value))) if isinstance(value, Tensor) else None
 
 

@@ -18,7 +18,7 @@ LOSS_SCALE = "MixedPrecision"
 LIGHTNING_VERSION = "pytorch-lightning_version"
 
 
-def check(checkpoint: Any, required: str | None) -> None:
+def check(checkpoint: object, required: str | None) -> None:
     """Refuse what is no checkpoint with the key ``required``, or one from a later release."""
     if not isinstance(checkpoint, Mapping):
         raise CheckpointError(f"it holds a {type(checkpoint).__name__}, not a checkpoint. Pass a .ckpt file.")
@@ -33,7 +33,7 @@ def check(checkpoint: Any, required: str | None) -> None:
         )
 
 
-def check_version(version: Any) -> None:
+def check_version(version: object) -> None:
     if type(version) is not int or version < 1:
         raise DamagedCheckpointError(
             f"its rankwise format version is {version!r}, which no release writes. It is damaged."

@@ -100,7 +100,11 @@ class _Weight(Deferred):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         return args[0] if func is Tensor.detach else super().__torch_function__(func, types, args, kwargs)
 

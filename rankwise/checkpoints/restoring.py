@@ -112,7 +112,7 @@ class Restorer:
                 if moments.error is not None:
                     raise moments.error
 
-    def fetch(self, value: Any) -> Any:
+    def fetch(self, value: object) -> Any:
         with reported("load", self.path, self.collective):
             return fetch_all(value)
 

@@ -53,7 +53,7 @@ def complete(context: RankContext, plan: Plan, saves: Saves, checkpoint: dict[st
     checkpoint.update(rewrite(_off_xla, checkpoint))
 
 
-def _off_xla(_: str, leaf: Any) -> Any:
+def _off_xla(_: str, leaf: object) -> Any:
     return leaf.cpu() if type(leaf) is Tensor and leaf.device.type == "xla" else leaf
 
 

@@ -111,7 +111,7 @@ class Collective(ABC):
                 else:
                     self._compare_tags()
 
-    def reduce(self, value: Any, op: str = "mean", *, sync_grads: bool = False) -> Any:
+    def reduce(self, value: object, op: str = "mean", *, sync_grads: bool = False) -> Any:
         """The reduction of a tensor, a number or a container of them. The argument is left as it was."""
         op = _operation_named(op)
         if sync_grads and op not in ("sum", "mean"):
@@ -159,7 +159,7 @@ class Collective(ABC):
             if op == "mean":
                 dense.div_(self.size)
 
-    def all_gather(self, value: Any, *, sync_grads: bool = False) -> Any:
+    def all_gather(self, value: object, *, sync_grads: bool = False) -> Any:
         """Each tensor or number in ``value``, stacked over the ranks. Shapes must agree."""
 
         def gather_leaf(leaf: Tensor | float) -> Any:

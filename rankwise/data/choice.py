@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, SequentialSampler
@@ -77,7 +78,7 @@ def _check_rebatchable(context: RankContext, loader: Any, rows: int) -> None:
         )
 
 
-def _obstacle_to_rebatching(context: RankContext, loader: Any) -> str | None:
+def _obstacle_to_rebatching(context: RankContext, loader: Iterable[Any]) -> str | None:
     plain = "Pass a DataLoader with batch_size="
     if not context.options.use_distributed_sampler:
         return "use_distributed_sampler=False leaves loaders alone. Drop that"

@@ -43,7 +43,7 @@ def metrics_untouched(when: Callable[[], bool] = lambda: True) -> Iterator[None]
             _put_back(metric, state)
 
 
-def _watched_setattr(metric: Any, name: str, value: Any) -> None:
+def _watched_setattr(metric: Any, name: str, value: object) -> None:
     # update() and forward() each set one of these before they touch any state.
     if name in ("_computed", "_update_count") and "_defaults" in vars(metric):
         for thread, when, snapshots in tuple(_watches):

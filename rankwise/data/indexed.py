@@ -130,7 +130,7 @@ class IndexedReader(Reader):
             overlay["in_order"] = True
         return batches(with_override(lambda: self._iterate(overlay, resumed=resumed_at is not None)))
 
-    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
         if self._issued:
             cursor.place, cursor.indices, rank_batch = self._issued.popleft()
             cursor.filler, cursor.micro_batch = rank_batch.filler, rank_batch.micro_batch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, repeat
@@ -77,7 +77,7 @@ class Source:
         return inspect.isgeneratorfunction(type(self.outer).__iter__)
 
 
-def _only_groups_rows(sampler: Any) -> bool:
+def _only_groups_rows(sampler: object) -> bool:
     return isinstance(sampler, BatchSampler) and type(sampler).__iter__.__module__ in (
         BatchSampler.__module__,
         "torchdata.stateful_dataloader.sampler",
@@ -97,22 +97,22 @@ def iterate(iterable: Any) -> Iterator[Any]:
     return iterator if inspect.isgenerator(iterator) else map(next, repeat(iterator))
 
 
-def is_map_style(loader: Any) -> bool:
+def is_map_style(loader: Iterable[Any]) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def is_stateful(value: Any) -> bool:
+def is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-def has_own_iter(loader: Any) -> bool:
+def has_own_iter(loader: Iterable[Any]) -> bool:
     """Whether it may do anything other than give one batch for each entry of its sampler."""
     known = (DataLoader.__module__, "torchdata.stateful_dataloader.stateful_dataloader")
     return getattr(getattr(type(loader), "__iter__", None), "__module__", None) not in known
 
 
 @contextmanager
-def overlaid(loader: Any, values: dict[str, Any]) -> Iterator[None]:
+def overlaid(loader: Iterable[Any], values: dict[str, Any]) -> Iterator[None]:
     """Change attributes for a moment, those that ``DataLoader`` forbids setting too."""
     before = {name: vars(loader).get(name, _MISSING) for name in values}
     for name, value in values.items():
@@ -127,7 +127,7 @@ def overlaid(loader: Any, values: dict[str, Any]) -> Iterator[None]:
                 vars(loader)[name] = value
 
 
-def _members(value: Any) -> list[tuple[str, Any]]:
+def _members(value: object) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         return [(str(key), item) for key, item in value.items()] if len(value) <= _MOST_MEMBERS else []
     if isinstance(value, list | tuple):
@@ -136,7 +136,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
     return [(name, item) for name, item in members.items() if name != "_iterator" and "__pl_saved" not in name]
 
 
-def _reachable(root: Any, enter: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+def _reachable(root: object, enter: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
     """``root`` and the iterables and generators that it holds, nearest first, each under the path to it."""
     pending, seen = deque([("", root)]), {id(root)}
     while pending:
@@ -152,28 +152,28 @@ def _reachable(root: Any, enter: Callable[[Any], bool]) -> Iterator[tuple[str, A
                 pending.append((f"{path}.{name}", member))
 
 
-def samplers_in(root: Any) -> list[Any]:
+def samplers_in(root: object) -> list[Any]:
     found = islice(_reachable(root, lambda value: not isinstance(value, Dataset)), _MOST_OBJECTS)
     return [value for _, value in found if not isinstance(value, Dataset)]
 
 
-def is_split_already(loader: Any) -> bool:
+def is_split_already(loader: Iterable[Any]) -> bool:
     """Whether it holds a ``DistributedSampler``, or another sampler that knows its rank, at any depth."""
 
-    def knows_rank(sampler: Any) -> bool:
+    def knows_rank(sampler: object) -> bool:
         parts = getattr(sampler, "num_replicas", None) or getattr(sampler, "world_size", None)
         return isinstance(getattr(sampler, "rank", None), int) and isinstance(parts, int) and parts > 1
 
     return any(isinstance(sampler, DistributedSampler) or knows_rank(sampler) for sampler in samplers_in(loader))
 
 
-def epoch_takers(loader: Any) -> list[Any]:
+def epoch_takers(loader: Iterable[Any]) -> list[Any]:
     """The outermost samplers with a ``set_epoch``. Passing it on is their own business."""
 
-    def takes(value: Any) -> bool:
+    def takes(value: object) -> bool:
         return not is_data(value) and callable(getattr(value, "set_epoch", None))
 
-    def is_data(value: Any) -> bool:
+    def is_data(value: object) -> bool:
         return isinstance(value, Dataset) or value is getattr(loader, "dataset", None)
 
     found = _reachable(loader, lambda value: not (takes(value) or is_data(value)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -81,11 +81,11 @@ def until_last_ends(batches: CursorBatches, context: RankContext) -> CursorBatch
             return
 
 
-def digest(batch: Any) -> int | None:
+def digest(batch: object) -> int | None:
     """A checksum of a batch's numbers and text, or None if it has none that can be read."""
     parts: list[bytes | bytearray] = []
 
-    def note(leaf: Any) -> Any:
+    def note(leaf: object) -> Any:
         if not isinstance(leaf, Tensor):
             parts.append(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
         elif leaf.layout is torch.strided and leaf.numel() and not (leaf.is_nested or leaf.is_meta):
@@ -94,14 +94,14 @@ def digest(batch: Any) -> int | None:
             torch.frombuffer(data, dtype=torch.uint8).copy_(flat.view(torch.uint8))
         return leaf
 
-    def is_leaf(leaf: Any) -> bool:
+    def is_leaf(leaf: object) -> bool:
         return isinstance(leaf, Tensor | str | bytes | int | float) or hasattr(leaf, "tobytes")
 
     map_leaves(note, batch, is_leaf)
     return zlib.crc32(b"".join(parts)) if parts else None
 
 
-def warn_identical(context: RankContext, loader: Any, purpose: Purpose) -> None:
+def warn_identical(context: RankContext, loader: Iterable[Any], purpose: Purpose) -> None:
     options = context.options
     if not is_map_style(loader):
         fix = "Split the stream by rank yourself, or pass shard_streams=True."

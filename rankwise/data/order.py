@@ -175,7 +175,7 @@ def unseen(units: Iterable[Any], seen: Sequence[str], *, distinct: bool = False)
     return left
 
 
-def _is_batch(unit: Any) -> bool:
+def _is_batch(unit: object) -> bool:
     return isinstance(unit, list) or getattr(unit, "ndim", 0) > 0
 
 

@@ -18,7 +18,7 @@ def gather(context: RankContext, loaders: list[Position], random: Any = None, **
     # A file holds a string once however often it is referred to, and seeded ranks often have the same state.
     texts: dict[str, str] = {}
 
-    def share(value: Any) -> Any:
+    def share(value: object) -> Any:
         if type(value) is dict:
             return {key: item if key == "state" else share(item) for key, item in value.items()}
         if type(value) is list:

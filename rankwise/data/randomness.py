@@ -48,7 +48,7 @@ def set_aside() -> Iterator[None]:
         restore(before)
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.random.Generator | numpy.random.RandomState):
         return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Reader:
 
     kind = "stream"
 
-    def __init__(self, context: RankContext, loader: Any, purpose: Purpose) -> None:
+    def __init__(self, context: RankContext, loader: Iterable[Any], purpose: Purpose) -> None:
         self.context = context
         self._loader: Callable[[], Any] = lambda: loader
         self.purpose = purpose
@@ -75,7 +75,7 @@ class Reader:
         """What users get to see: this rank's part, which it can iterate alone."""
         return self.loader
 
-    def hold_weakly(self, loader: Any) -> None:
+    def hold_weakly(self, loader: Iterable[Any]) -> None:
         """Do not keep ``loader`` alive."""
         if self.loader is loader:
             self._loader = weakref.ref(loader)
@@ -206,7 +206,7 @@ class Reader:
             previous = cursor
             yield batch, cursor
 
-    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
         """Fill in the cursor of a batch that was just read, and return the batch for the loop."""
         return batch
 

@@ -164,5 +164,5 @@ class GlobalBatchSplit(BatchSplit):
             yield RankBatch(own or units[:1], used - start(first), not own, micro_batch)
 
 
-def _rows_in(unit: Any) -> int:
+def _rows_in(unit: object) -> int:
     return len(unit) if isinstance(unit, list) else 1

@@ -100,7 +100,7 @@ class _Stateful:
     def state_dict(self) -> Any:
         return self.stream.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: object) -> None:
         self.stream.load_state_dict(state)
 
 
@@ -165,7 +165,7 @@ class _StatefulRankBatches(_Stateful, _RankBatches):
     pass
 
 
-def _collate(users_collate: Callable[[Any], Any], entry: Any) -> Any:
+def _collate(users_collate: Callable[[Any], Any], entry: object) -> Any:
     return entry._replace(batch=users_collate(entry.batch)) if isinstance(entry, StreamBatch) else users_collate(entry)
 
 

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.context import BaseContext, ForkProcess, ForkServerProcess, SpawnProcess
@@ -24,7 +25,7 @@ from rankwise.data.compat import BORROWED
 from rankwise.options import Options, stop_signals
 
 
-def shield_workers(loader: Any, options: Options) -> None:
+def shield_workers(loader: Iterable[Any], options: Options) -> None:
     """Have a DataLoader start workers that outlast SIGTERM and the requeue signal, and still obey the loader."""
     if not isinstance(loader, DataLoader) or not getattr(loader, "num_workers", 0) or sys.platform != "linux":
         return

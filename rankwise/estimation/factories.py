@@ -33,7 +33,7 @@ from rankwise.strategies import Strategy
 def estimate(
     make_model: Callable[[], nn.Module],
     make_optimizer: Callable[..., Optimizer | Sequence[Optimizer]],
-    batch: Any,
+    batch: object,
     loss: Callable[[Any, Any], Tensor] | None = None,
     *,
     devices: int | str | Sequence[int] = "auto",
@@ -103,7 +103,7 @@ def _own_copy(model: nn.Module, mode: Weightless) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _repeating(batch: Any, strategy: Strategy) -> Any:
+def _repeating(batch: object, strategy: Strategy) -> Any:
     """A loader of the batch's own rows, so that ``global_batch_size`` can take fewer of them at once."""
     batch = map_tensors(lambda each: each if each.is_meta else each.detach().cpu(), batch)
     lengths = {len(each) if each.dim() else 0 for each in tensors_in(batch)}
@@ -117,7 +117,7 @@ def _repeating(batch: Any, strategy: Strategy) -> Any:
     return DataLoader(order, rows, collate_fn=first)
 
 
-def _default_loss(mode: Weightless, model: Any, batch: Any) -> Tensor:
+def _default_loss(mode: Weightless, model: Any, batch: object) -> Tensor:
     module = model.module
     if hasattr(module, "training_step") and "LightningModule" not in module.training_step.__qualname__:
         output = module.training_step(batch, *[0][: len(inspect.signature(module.training_step).parameters) - 1])

@@ -209,7 +209,7 @@ class Rehearsal(Strategy):
     def resume(self, *args: Any, **kwargs: Any) -> None:
         """A first step needs the memory of any other."""
 
-    def take_share(self, batch: Any) -> Any:
+    def take_share(self, batch: object) -> Any:
         seen, recorder = self._seen, self.mode.recorder
         if recorder is not None and recorder.is_after_backward:
             seen.accumulates |= not seen.stepped

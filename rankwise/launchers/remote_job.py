@@ -142,7 +142,7 @@ class _Reporting(ExitPolicy):
             threading.Event().wait()
 
 
-def pack(value: Any, pickler: ModuleType) -> bytes:
+def pack(value: object, pickler: ModuleType) -> bytes:
     """``pickler`` is a cloudpickle, which sends a script's or a notebook's classes along."""
     buffer = io.BytesIO()
     torch.save(value, buffer, pickle_module=pickler, pickle_protocol=4)  # the default has no room for 4 GB
@@ -154,7 +154,7 @@ def unpack(packed: bytes) -> Any:
     return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=False)
 
 
-def _packed_result(result: Any, pickler: ModuleType) -> bytes:
+def _packed_result(result: object, pickler: ModuleType) -> bytes:
     try:
         return pack(result, pickler)
     except Exception as error:

@@ -127,7 +127,9 @@ class Checkpoints:
             return self._fitted[0]
         return TrainingState(module)  # one that a callback put in the Trainer's list
 
-    def save(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any, *, has_optimizers: bool) -> None:
+    def save(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: object, *, has_optimizers: bool
+    ) -> None:
         core = self._core
         if self._refuses(path):
             return

@@ -66,7 +66,7 @@ class Precision:
             with _SparingComplex():
                 module.to(dtype=self.dtype)
 
-    def convert_input(self, batch: Any) -> Any:
+    def convert_input(self, batch: object) -> Any:
         if self.dtype is None:
             return batch
         return map_tensors(lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, batch)

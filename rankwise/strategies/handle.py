@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
@@ -79,7 +79,7 @@ class ModelHandle(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self.module[key]  # type: ignore[index]
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +106,7 @@ class ModelHandle(nn.Module):
         with self._strategy.whole_weights(self.module) if is_sharded else nullcontext():
             return copy.deepcopy(self.module, memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _itself, (self.module,)
 
 

@@ -69,7 +69,7 @@ class MeshStrategy(Strategy):
     def replica_group(self) -> Collective:
         return self.collective  # what ``state`` calls replicated is so on every rank
 
-    def take_share(self, batch: Any) -> Any:
+    def take_share(self, batch: object) -> Any:
         """Datasets may draw random numbers, and so may the loop before it calls the model."""
         if self._replica_size(self.plan) == 1:
             return batch

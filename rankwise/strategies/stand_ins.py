@@ -50,7 +50,7 @@ def put_whole_weights(checkpoint: dict[str, Any], state: TrainingState, collecti
     indices = {_memory(parameter): index for index, parameter in enumerate(parameters)}
     found: dict[int, int] = {}
 
-    def find(_: str, leaf: Any) -> Any:
+    def find(_: str, leaf: object) -> Any:
         tensor = leaf.parameter if isinstance(leaf, StandIn) else leaf
         if isinstance(tensor, Tensor) and not isinstance(tensor, Deferred) and _memory(tensor) in indices:
             found[id(leaf)] = indices[_memory(tensor)]

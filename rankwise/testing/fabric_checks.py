@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -135,7 +136,7 @@ class _Run:
         return _of_all_ranks(self._fabric, self.model.state_dict())
 
 
-def _launch(subject: Subject, function: Any, *args: object) -> Any:
+def _launch(subject: Subject, function: Callable[..., Any], *args: object) -> Any:
     return Fabric(**subject.arguments()).launch(function, *args)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ class Lagging(Optimizer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model.parameters(), {"lr": RATE})
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         for each in _with_gradients(self):
             self.state[each]["before"] = each.detach().clone()
@@ -124,7 +125,7 @@ class Normalised(Optimizer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model.parameters(), {"lr": RATE})
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and closure()
         trained = _with_gradients(self)
         norm = sum(each.grad.square().sum() for each in trained) ** 0.5

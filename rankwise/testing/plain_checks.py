@@ -127,7 +127,7 @@ class _Run:
         return weights
 
 
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: object) -> Any:
     return map_tensors(copy_to_cpu, value)
 
 

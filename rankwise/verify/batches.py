@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -66,7 +66,7 @@ class RecordingCollate:
         return batch
 
 
-def samples_name(batch: Any) -> str:
+def samples_name(batch: object) -> str:
     batch = batch.batch if isinstance(batch, StreamBatch) else batch
     checksum = digest(batch)
     return f"samples-{checksum}" if checksum is not None else f"samples-{os.getpid()}-{id(batch)}"
@@ -84,14 +84,14 @@ def batch_name(loader: int, batch: int, part: int) -> str:
     return f"batch-{loader}-{batch}-{part}"
 
 
-def shapes_in(batch: Any) -> list[tuple[int, ...]]:
+def shapes_in(batch: object) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors_in(batch) if not tensor.is_nested]
 
 
 class Replay:
     """Stands in for the one process's loader: the ranks' simultaneous batches, joined into ``splits`` batches."""
 
-    def __init__(self, loader: Any, trace: Trace, number: int, *, splits: int) -> None:
+    def __init__(self, loader: Iterable[Any], trace: Trace, number: int, *, splits: int) -> None:
         self._loader, self._trace, self._number = loader, trace, number
         self.facts: LoaderFacts = trace.read(f"loader-{number}")
         self._parts, self._splits = self.facts.parts, splits
@@ -147,6 +147,6 @@ class ReplayReader(Reader):
     def seek(self, positions: list[Position]) -> int:
         return int(self.loader.batches_done())
 
-    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
         cursor.micro_batch = self.loader.micro_batch
         return batch

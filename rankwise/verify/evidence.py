@@ -103,7 +103,7 @@ class Operations(TorchDispatchMode):
             frame = frame.f_back
         return len(self.evidence.losses), f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
-    def note_call(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> None:
         if self.watching and not self.evidence.losses and module in self.module_names:
             with suppress(RuntimeError):  # under vmap, values cannot be read
                 inputs, outputs = _first_values((args, kwargs)), _first_values(output)
@@ -125,7 +125,7 @@ def _divisor(name: str, args: Any, result: Any) -> float | None:
     return float(args[1]) if name == "div" else float(args[0].numel())
 
 
-def _first_values(value: Any) -> list[list[float]]:
+def _first_values(value: object) -> list[list[float]]:
     readable = [each for each in tensors_in(value) if type(each) is Tensor and each.layout is torch.strided]
     rows = [each for each in readable if each.ndim and each.numel() and not (each.is_nested or each.is_complex())]
     return [each.detach()[(0,) * (each.ndim - 1)][:_SAMPLED_VALUES].tolist() for each in rows]

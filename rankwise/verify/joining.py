@@ -44,7 +44,7 @@ def concatenate_tensors(parts: Sequence[Tensor], shape: torch.Size) -> Tensor | 
     return None
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(value: object) -> bool:
     if isinstance(value, list | tuple):  # default_collate leaves a column of strings as it is
         return all(isinstance(item, str | bytes | int | float) for item in value)
     return hasattr(value, "shape") or isinstance(value, str | bytes | int | float)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -51,7 +51,7 @@ class Observer(ABC):
     def on_setup(self, strategy: Strategy) -> None: ...
 
     @abstractmethod
-    def training_reader(self, choose: Call, context: RankContext, loader: Any) -> Reader: ...
+    def training_reader(self, choose: Call, context: RankContext, loader: Iterable[Any]) -> Reader: ...
 
     @abstractmethod
     def on_batches(self, reader: Reader, batches: Iterator[Any]) -> Iterator[Any]: ...
@@ -124,7 +124,7 @@ class Observer(ABC):
             self.finish(strategy, has_ended=True)
         detach(strategy, failed=failed)
 
-    def _choose_reader(self, choose: Call, context: RankContext, loader: Any, purpose: Purpose) -> Any:
+    def _choose_reader(self, choose: Call, context: RankContext, loader: Iterable[Any], purpose: Purpose) -> Any:
         if purpose is not Purpose.TRAIN:
             return choose(context, loader, purpose)
         self.loaders += 1
@@ -178,7 +178,13 @@ class Observer(ABC):
         self.is_clipping = False
 
     def _update(
-        self, update: Call, stepper: Stepper, optimizer: Optimizer, closure: Any, before_step: Call, **kwargs: Any
+        self,
+        update: Call,
+        stepper: Stepper,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None,
+        before_step: Call,
+        **kwargs: Any,
     ) -> Any:
         def with_gradients() -> None:
             before_step()

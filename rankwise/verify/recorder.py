@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -52,7 +52,7 @@ class Recorder(Observer):
             self.trace.write("needs-strategy", True)
         clip(*args, **kwargs)
 
-    def training_reader(self, choose: Call, context: RankContext, loader: Any) -> Reader:
+    def training_reader(self, choose: Call, context: RankContext, loader: Iterable[Any]) -> Reader:
         record_samples(loader, self.trace)
         reader: Reader = choose(context, loader, Purpose.TRAIN)
         number = self._numbers[reader] = self.loaders

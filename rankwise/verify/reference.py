@@ -7,7 +7,7 @@ turns the noise in a vanishing gradient into a full step, gets the same noise in
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -54,7 +54,7 @@ class Reference(Observer):
                 self.trace.note("weights", f"The initial {name} was not the same, so the one process took the ranks'.")
                 self._take(strategy, own[name], theirs)
 
-    def training_reader(self, choose: Call, context: RankContext, loader: Any) -> Reader:
+    def training_reader(self, choose: Call, context: RankContext, loader: Iterable[Any]) -> Reader:
         number = self.loaders
         if self._ranks.read(batch_name(number, 0, 0)) is None:  # the ranks never got that far
             own: Reader = choose(context, loader, Purpose.TRAIN)

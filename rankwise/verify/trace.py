@@ -18,7 +18,7 @@ PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError, RuntimeError
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is Tensor:  # a row is often a view, which would bring its whole dataset along
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented

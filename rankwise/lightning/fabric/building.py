@@ -51,7 +51,11 @@ def _guarding_shards() -> Iterator[None]:
 
 
 def _refuse_edit(
-    kind: type, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    kind: type,
+    func: Callable[..., Any],
+    types: object,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
 ) -> Any:
     kwargs, name = kwargs or {}, getattr(func, "__name__", "")
     with torch._C.DisableTorchFunctionSubclass():

@@ -45,7 +45,7 @@ class SplitLoader:
                 self._shards[train] = cast(Shard, core.feed.shard(self._loader, self._place, train=train))
         return self._shards[train]
 
-    def _place(self, batch: Any) -> Any:
+    def _place(self, batch: object) -> Any:
         return self._move(self._core.take_share(batch))
 
     def _would_train(self) -> bool:

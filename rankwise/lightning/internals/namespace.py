@@ -28,10 +28,10 @@ class Namespace:
         """The namespace in which one of Lightning's classes is defined."""
         return next(namespace for namespace in NAMESPACES if namespace.defines(kind))
 
-    def defines(self, kind: Any) -> bool:
+    def defines(self, kind: type) -> bool:
         return str(kind.__module__).startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
 
-    def refuse_other(self, value: Any) -> None:
+    def refuse_other(self, value: object) -> None:
         """Raise for an object of the other namespace, which this one would not recognise."""
         kind = type(getattr(value, "__dict__", {}).get("_modules", {}).get("_orig_mod", value))  # torch.compile's
         homes = [namespace for namespace in NAMESPACES if any(map(namespace.defines, kind.__mro__))]
@@ -81,7 +81,7 @@ class Namespace:
     def stock_connector(self, **flags: Any) -> Any:
         return self.module("trainer.connectors.accelerator_connector")._AcceleratorConnector(**flags)
 
-    def set_torch_flags(self, *, deterministic: Any, benchmark: bool | None) -> None:
+    def set_torch_flags(self, *, deterministic: object, benchmark: bool | None) -> None:
         connector = self.module("trainer.connectors.accelerator_connector")
         connector._set_torch_flags(deterministic=deterministic, benchmark=benchmark)
 

@@ -44,7 +44,7 @@ _MIXED = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 _NOT_IN_FULLY_SHARD = "rankwise shards with torch's fully_shard, which has no such option."
 
 
-def is_foreign(namespace: Namespace, strategy: Any) -> bool:
+def is_foreign(namespace: Namespace, strategy: object) -> bool:
     """Whether this instance or name stands for a Lightning strategy that we have no counterpart of."""
     stock = namespace.module("strategies")
     if not isinstance(strategy, str):
@@ -86,7 +86,7 @@ def translate_strategy(namespace: Namespace, choices: Choices) -> None:
     choices.values["strategy"] = translate(given, choices, source)
 
 
-def _translator(namespace: Namespace, strategy: Any) -> Callable[[Any, Choices, str], Any] | None:
+def _translator(namespace: Namespace, strategy: object) -> Callable[[Any, Choices, str], Any] | None:
     """Only for exactly these classes: a subclass has behaviour of its own."""
     translators = {
         "DDPStrategy": _ddp,
@@ -112,11 +112,11 @@ def _claim_devices(devices: list[torch.device], choices: Choices, source: str, a
     choices.claim("devices", len(devices) if is_count else indices, source)
 
 
-def _refusal(given: Any, option: str, value: Any, cause: str) -> ConfigurationError:
+def _refusal(given: object, option: str, value: object, cause: str) -> ConfigurationError:
     return ConfigurationError(f"{type(given).__name__}({option}={value!r}) cannot be honoured: {cause}")
 
 
-def _warn_unused(given: Any, option: str, value: Any, cause: str) -> None:
+def _warn_unused(given: object, option: str, value: object, cause: str) -> None:
     rank_zero_warn(f"{type(given).__name__}({option}={value!r}) has no effect: {cause}")
 
 

@@ -21,7 +21,7 @@ class Choices:
         value = self.values.get(name)
         return None if is_auto(value) else value
 
-    def claim(self, name: str, value: Any, source: str) -> None:
+    def claim(self, name: str, value: object, source: str) -> None:
         present = self.get(name)
         turned_off = name == "requeue_signal" and name in self.values  # the one choice for which None is an answer
         if present is not None or turned_off:
@@ -38,12 +38,12 @@ class Choices:
         return ConfigurationError(f"{other_side}, but {side}. Keep one of them.")
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value as the user would recognise it: most of Lightning's objects have no useful ``repr``."""
     return f"{type(value).__name__}(...)" if repr(value) == object.__repr__(value) else repr(value)
 
 
-def _agreement(name: str, first: Any, second: Any) -> Any:
+def _agreement(name: str, first: object, second: object) -> Any:
     """The more specific of two values that mean the same, or None."""
     if name == "devices":
         one, other = parse_devices(first), parse_devices(second)

@@ -87,7 +87,7 @@ class Modernised:
             raise ConfigurationError(f"{self._spelling(name)} is not a boolean. Pass True or False.")
         return bool(value)
 
-    def _is_strategy(self, value: Any) -> bool:
+    def _is_strategy(self, value: object) -> bool:
         if not isinstance(value, str):
             return isinstance(value, Strategy | self._namespace.module("strategies").Strategy)
         name = value.strip().lower()
@@ -225,11 +225,11 @@ class Modernised:
             self._warn(self._spelling(name), f"Write trainer.fit(model, ckpt_path={self._old[name]!r})")
 
 
-def _is(value: Any, *names: str) -> bool:
+def _is(value: object, *names: str) -> bool:
     return isinstance(value, str) and value.strip().lower() in names
 
 
-def _is_none_at_all(count: Any) -> bool:
+def _is_none_at_all(count: object) -> bool:
     return str(count).strip() in ("0", "", "[]", "()")
 
 

@@ -12,7 +12,7 @@ from rankwise.lightning.translation.choices import Choices, shown
 from rankwise.precision import Precision
 
 
-def as_list(flag: Any) -> list[Any]:
+def as_list(flag: object) -> list[Any]:
     """A flag that takes nothing, one thing or several."""
     if flag is None:
         return []

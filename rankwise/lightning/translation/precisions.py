@@ -51,7 +51,7 @@ class PluginPrecision(Precision):
         return self.plugin.convert_input(batch)
 
 
-def translate_precision(namespace: Namespace, given: Any) -> Any:
+def translate_precision(namespace: Namespace, given: object) -> Any:
     """Ours for one of Lightning's plugins. Anything else is left for the connector to judge."""
     plugins = namespace.module("plugins")
     if isinstance(given, str) and given in _TRANSFORMER_ENGINE and given not in PRECISIONS:
@@ -89,12 +89,12 @@ def check_precision(given: Any, core: Strategy) -> None:
         )
 
 
-def _overridden(plugin: Any, base: type) -> set[str]:
+def _overridden(plugin: object, base: type) -> set[str]:
     methods = [name for name in dir(base) if callable(getattr(base, name)) and not name.startswith("__")]
     return {name for name in methods if name in vars(plugin) or getattr(type(plugin), name) != getattr(base, name)}
 
 
-def _scaling(plugin: Any) -> dict[str, Any]:
+def _scaling(plugin: object) -> dict[str, Any]:
     scaler = getattr(plugin, "scaler", None)
     if scaler is None:
         return {}

@@ -51,7 +51,7 @@ class DDP(Strategy):
         *,
         find_unused_parameters: bool | None = None,
         comm_hook: Callable[..., Any] | None = None,
-        comm_state: Any = None,
+        comm_state: object = None,
         comm_wrapper: Callable[..., Any] | None = None,
         **options: Any,
     ) -> None:

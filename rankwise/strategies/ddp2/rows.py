@@ -23,7 +23,7 @@ class Split:
     counts: tuple[int, ...]
 
     @classmethod
-    def of(cls, batch: Any, ranks: int) -> "Split":
+    def of(cls, batch: object, ranks: int) -> "Split":
         leaves = _leaves(batch, _is_column)
         arrays = [leaf for leaf in leaves if not isinstance(leaf, list | tuple)]
         lengths = sorted({len(leaf) for leaf in arrays or leaves})
@@ -40,12 +40,12 @@ class Split:
     def rows(self) -> int:
         return sum(self.counts)
 
-    def share(self, batch: Any, rank: int) -> Any:
+    def share(self, batch: object, rank: int) -> Any:
         start = sum(self.counts[:rank])
         own = slice(start, start + self.counts[rank]) if self.counts[rank] else slice(0, 1)
         return map_leaves(lambda leaf: leaf[own] if len(leaf) == self.rows else leaf, batch, _is_column)
 
-    def join(self, outputs: Any, node: Collective) -> Any:
+    def join(self, outputs: object, node: Collective) -> Any:
         """Collective: what one device would have made of the whole batch, with gradients."""
         if isinstance(outputs, Mapping) and outputs.get("mean_over") is not None:
             outputs = self._ready_to_join(outputs, node)
@@ -111,25 +111,25 @@ def is_gather(node: Node) -> bool:
     return isinstance(getattr(node, "collective", None), Collective)
 
 
-def _is_column(value: Any) -> bool:
+def _is_column(value: object) -> bool:
     """A tensor or array with rows, or a list of plain values, which is how loaders collate strings."""
     if isinstance(value, list | tuple):
         return bool(value) and not hasattr(value, "_fields") and all(isinstance(item, _PLAIN) for item in value)
     return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
 
 
-def _is_output(value: Any) -> bool:
+def _is_output(value: object) -> bool:
     return isinstance(value, Tensor | float) or _is_column(value)
 
 
-def _sketch(leaf: Any) -> Any:
+def _sketch(leaf: object) -> Any:
     return (tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
 
-def _leaves(value: Any, is_leaf: Any) -> list[Any]:
+def _leaves(value: object, is_leaf: Any) -> list[Any]:
     found: list[Any] = []
 
-    def note(leaf: Any) -> Any:
+    def note(leaf: object) -> Any:
         found.append(leaf)
         return leaf
 

@@ -51,7 +51,7 @@ class DDP2(DDP):
     def data_replica(self) -> tuple[int, int]:
         return self.node_rank, self.topology.num_nodes
 
-    def take_share(self, batch: Any) -> Any:
+    def take_share(self, batch: object) -> Any:
         node = self.context.replica
         ranks_a_node = self.world_size / self.topology.num_nodes
         if node.size == 1:
@@ -75,7 +75,7 @@ class DDP2(DDP):
         self._has_gathered = True
         return cast(T, self._split.join(outputs, node))
 
-    def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
+    def finish_step(self, outputs: object, step_end: Callable[[Any], Any] | None) -> Any:
         if step_end is None or self._split is None:
             return super().finish_step(outputs, step_end)
         outputs = self.gather_outputs(outputs)

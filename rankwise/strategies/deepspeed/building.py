@@ -7,7 +7,7 @@ silently does nothing, ``deepcopy`` copies nothing, and every weight has one dim
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -73,7 +73,11 @@ class DefaultDevice(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if func in torch.utils._device._device_constructors() and kwargs.get("device") is None:
@@ -103,7 +107,11 @@ class _GatherOnTouch(TorchFunctionMode):
         """The least recently touched comes first."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         touched = list(filter(is_sharded, operands((*args, *kwargs.values()))))

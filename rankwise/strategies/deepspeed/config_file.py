@@ -53,7 +53,7 @@ def read_config(path: str | os.PathLike[str], source: str) -> Config:
 def normalised(config: Mapping[str, Any], source: str) -> Config:
     """A deep copy in plain containers. Numbers such as 5e8 become integers, which is what sizes have to be."""
 
-    def copy(value: Any, path: tuple[str, ...]) -> Any:
+    def copy(value: object, path: tuple[str, ...]) -> Any:
         if len(path) > MAX_DEPTH:
             raise ConfigurationError(f"{source} nests deeper than {MAX_DEPTH} levels at {path[0]!r}. Flatten it.")
         if isinstance(value, Mapping):

@@ -8,7 +8,7 @@ user's code has reached in those ways are watched, so other training pays nothin
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +70,11 @@ def _has_plain_dispatch(parameter: nn.Parameter) -> bool:
 
 
 def _refuse_if_empty(
-    kind: Any, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    kind: type,
+    func: Callable[..., Any],
+    types: Sequence[type],
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
 ) -> Any:
     kwargs = kwargs or {}
     name = getattr(func, "__name__", "")

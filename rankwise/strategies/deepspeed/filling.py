@@ -70,7 +70,7 @@ def engine_config(settings: Settings, dtype: torch.dtype, *, buffers: Mapping[st
     return config
 
 
-def _without_auto(value: Any) -> Any:
+def _without_auto(value: object) -> Any:
     """What is left on "auto" takes DeepSpeed's default."""
     if not isinstance(value, dict):
         return value

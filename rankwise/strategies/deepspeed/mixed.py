@@ -82,12 +82,12 @@ def widen_norms(module: nn.Module) -> None:
             layer.register_forward_hook(_restore, always_call=True)
 
 
-def _widen(layer: nn.Module, inputs: Any) -> None:
+def _widen(layer: nn.Module, inputs: object) -> None:
     for name, parameter in layer._parameters.items():
         if parameter is not None:
             vars(layer)[name] = parameter.float()  # found before the parameter itself
 
 
-def _restore(layer: nn.Module, inputs: Any, output: Any) -> None:
+def _restore(layer: nn.Module, inputs: object, output: object) -> None:
     for name in layer._parameters:
         vars(layer).pop(name, None)

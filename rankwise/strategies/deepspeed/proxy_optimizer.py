@@ -64,7 +64,7 @@ class ProxyOptimizer(Optimizer):
                 "strategy.step(optimizer), or step the optimizer that self.optimizers() returns in a LightningModule."
             )
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the block that DeepSpeed has just put in our group."""
         partitions, gradients, optimizer = self._partitions, self._gradients, self.optimizer
         assert partitions is not None and gradients is not None
@@ -190,5 +190,5 @@ class ProxyOptimizer(Optimizer):
         self.state.clear()
 
 
-def _is_sliced(value: Any) -> bool:
+def _is_sliced(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0

@@ -168,7 +168,7 @@ class ZeroRun:
         with nullcontext() if self._gathering is None else self._gathering.differentiating(loss):
             self.gradients.backward(loss, differentiate, last=last)
 
-    def _ignore_within_steps(self, owner: Any, name: str) -> None:
+    def _ignore_within_steps(self, owner: object, name: str) -> None:
         """DeepSpeed takes a step's own ``self(x)`` for a whole forward pass.
 
         Stage 3 would then stop prefetching, and for the rest of the step leave weights empty when they are read.

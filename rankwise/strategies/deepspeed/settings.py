@@ -66,7 +66,7 @@ class Settings:
     def stage(self) -> int:
         return int(self.config[ZERO]["stage"])
 
-    def get(self, path: str, default: Any = None) -> Any:
+    def get(self, path: str, default: object = None) -> Any:
         """The value at a dotted path. "auto" counts as absent."""
         value = lookup(self.config, path)
         return default if value is None or value == AUTO else value
@@ -81,7 +81,7 @@ class Settings:
             f'Make them agree, or set {path} to "auto" in the config.'
         )
 
-    def agree(self, path: str, value: Any, other: str) -> None:
+    def agree(self, path: str, value: object, other: str) -> None:
         if self.get(path, value) != value:
             raise self.contradiction(path, other)
 
@@ -93,7 +93,7 @@ def gather_settings(config: Any, arguments: Mapping[str, Any], env: Mapping[str,
         _check_type(name, value)
     _modernise(settings)
 
-    def put(name: str, path: str, value: Any) -> None:
+    def put(name: str, path: str, value: object) -> None:
         settings.agree(path, value, f"the strategy has {name}={arguments[name]!r}")
         assign(settings.config, path, value)
 
@@ -130,7 +130,7 @@ def gather_settings(config: Any, arguments: Mapping[str, Any], env: Mapping[str,
     return settings
 
 
-def _read(config: Any, env: Mapping[str, str]) -> Settings:
+def _read(config: dict[str, Any], env: Mapping[str, str]) -> Settings:
     if isinstance(config, Mapping):
         return Settings(normalised(config, "The DeepSpeed config"), "The DeepSpeed config", True)
     if isinstance(config, str | os.PathLike):
@@ -181,7 +181,7 @@ def lookup(config: Config, path: str) -> Any:
     return value
 
 
-def assign(config: Config, path: str, value: Any) -> None:
+def assign(config: Config, path: str, value: object) -> None:
     *sections, last = path.split(".")
     for key in sections:
         if config.get(key) is None:

@@ -136,7 +136,7 @@ class ModelParallel(MeshStrategy):
             _reshard(self.module)
         del self._groups, self._unused, self._first_gradients
 
-    def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
+    def finish_step(self, outputs: object, step_end: Callable[[Any], Any] | None) -> Any:
         return map_tensors(vocabulary_loss.joined, super().finish_step(outputs, step_end))
 
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:

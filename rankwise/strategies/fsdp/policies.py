@@ -14,7 +14,7 @@ SMALLEST_DEFAULT_UNIT = 2**18
 _CLASS_COLLECTIONS = (set, frozenset, list, tuple)
 
 
-def check_policy(option: str, policy: Any) -> None:
+def check_policy(option: str, policy: object) -> None:
     if isinstance(policy, (type, *_CLASS_COLLECTIONS)):
         classes = [policy] if isinstance(policy, type) else policy
         usable = all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes)

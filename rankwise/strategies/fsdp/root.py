@@ -93,11 +93,11 @@ class Passes:
             torch.get_device_module(device).synchronize()  # FSDP's streams wait for writes only when a pass begins
         gather(in_use)
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self._opener is None:
             self._open(module)
 
-    def _after_module(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: object) -> Any:
         return self._close(output) if self._opener is module else output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -108,7 +108,7 @@ class Passes:
         self._opener, self._handled = opener, sys.exc_info()[1]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _close(self, output: Any) -> Any:
+    def _close(self, output: object) -> Any:
         has_failed = sys.exc_info()[1] is not self._handled
         self._opener = self._handled = None
         for listener in () if has_failed else self.on_close:
@@ -125,7 +125,7 @@ def gather(groups: list[Any]) -> None:
         group.wait_for_unshard()
 
 
-def without_views(output: Any) -> Any:
+def without_views(output: object) -> Any:
     """Changing a view in place, as ``ReLU(inplace=True)`` may, drops the hook that FSDP has put on it."""
 
     def is_view(tensor: Tensor) -> bool:

@@ -104,7 +104,7 @@ def _split(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).redistribute(placements=[_SEQUENCE])
 
 
-def _joined(value: Any) -> Any:
+def _joined(value: object) -> Any:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
@@ -141,9 +141,9 @@ def _as_split(mesh: DeviceMesh, width: int, output: Any) -> Any:
     return _split(output, mesh) if is_stream else output
 
 
-def _split_output(mesh: DeviceMesh, width: int, _: nn.Module, __: object, output: Any) -> Any:
+def _split_output(mesh: DeviceMesh, width: int, _: nn.Module, __: object, output: object) -> Any:
     return _as_split(mesh, width, output)
 
 
-def _join_output(_: nn.Module, __: object, output: Any) -> Any:
+def _join_output(_: nn.Module, __: object, output: object) -> Any:
     return tuple(map(_joined, output)) if type(output) is tuple else _joined(output)

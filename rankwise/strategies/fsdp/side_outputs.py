@@ -26,7 +26,7 @@ class SideOutputs:
         self._started[group] = torch._C._autograd._get_sequence_nr()
         return inputs
 
-    def _after_unit(self, group: Any, state: Any, stock: Callable[..., Any], *args: Any) -> Any:
+    def _after_unit(self, group: Any, state: object, stock: Callable[..., Any], *args: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self._calls.append((range(self._started[group], torch._C._autograd._get_sequence_nr()), state))
         return stock(*args)

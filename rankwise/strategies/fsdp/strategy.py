@@ -315,7 +315,7 @@ class FSDP(MeshStrategy):
                 return function(*args, **kwargs)
             return self._model.passes.run(function, *args, **kwargs)
 
-    def finish_step(self, outputs: Any, step_end: Callable[[Any], Any] | None) -> Any:
+    def finish_step(self, outputs: object, step_end: Callable[[Any], Any] | None) -> Any:
         outputs = super().finish_step(outputs, step_end)
         return map_tensors(vocabulary_loss.joined, outputs) if self.uses_mesh else outputs
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from traceback import walk_tb
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -138,7 +138,7 @@ def _assign_data(parameter: Tensor, value: Tensor) -> None:
     _data.__set__(parameter, value)
 
 
-def _pickle_unless_sharded(tensor: DTensor, protocol: Any) -> Any:
+def _pickle_unless_sharded(tensor: DTensor, protocol: SupportsIndex) -> Any:
     if local(tensor).shape != tensor.shape:
         entry = _installed.tensors.get(id(tensor))
         raise ConfigurationError(

@@ -183,5 +183,5 @@ class Progress:
         return entry | {"evaluation_warm": position.evaluation_warm, "trainer": counters}
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()

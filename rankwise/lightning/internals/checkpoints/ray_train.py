@@ -1,5 +1,6 @@
 """A Trainer inside a worker of Ray Train, with our callback or with Ray's own Lightning classes."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -32,7 +33,9 @@ def install(trainer: Trainer, context: RankContext, patches: Patches) -> None:
         return
     has_looked = False
 
-    def resume_start(stock: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def resume_start(
+        stock: Callable[..., None], checkpoint_path: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         nonlocal has_looked
         is_start, has_looked = not has_looked, True  # the Tuner's callbacks load again later
         reporter: Any = next((each for each in trainer.callbacks if isinstance(each, Reporter)), None)

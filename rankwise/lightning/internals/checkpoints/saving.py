@@ -1,5 +1,6 @@
 """Where Lightning's saving assumes one finished file."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
@@ -36,7 +37,9 @@ def install(
         vars(trainer)["save_checkpoint"] = _ShardedSave(trainer, files)
     patches.around(trainer, "save_checkpoint", _as_one_operation)
 
-    def resume_start(start: Callable[..., None], checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def resume_start(
+        start: Callable[..., None], checkpoint_path: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         # Lightning loads under a process-wide lock. Ranks may be threads, so they must not wait for each other in it.
         with files.loading(checkpoint_path):
             start(checkpoint_path, *args, **kwargs)

@@ -1,6 +1,6 @@
 """Predictions from all ranks, once each and in one process's order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -25,7 +25,9 @@ class Prediction:
         patches.around(loop, "_get_batch_indices", self._batch_indices)
         patches.around(loop, "_on_predict_epoch_end", self._gather)
 
-    def _step(self, stock: Callable[..., None], batch: Any, batch_idx: int, loader_idx: int, iterator: Any) -> None:
+    def _step(
+        self, stock: Callable[..., None], batch: object, batch_idx: int, loader_idx: int, iterator: Iterator[Any]
+    ) -> None:
         loop, feed = self._loop, self._feed
         if iterator is not None:  # the step fetches for itself
             stock(batch, batch_idx, loader_idx, iterator)
@@ -43,7 +45,7 @@ class Prediction:
             else:
                 stock(batch, batch_idx, loader_idx, None)
 
-    def _keep_in_step(self, batch: Any, batch_idx: int, loader_idx: int) -> None:
+    def _keep_in_step(self, batch: object, batch_idx: int, loader_idx: int) -> None:
         """``predict_step`` may communicate, so it runs. The batch hooks, where results get written, do not."""
         loop, trainer = self._loop, self._loop.trainer
         call = self._namespace.module("trainer.call")._call_strategy_hook
@@ -53,7 +55,7 @@ class Prediction:
         arguments = loop._build_kwargs(batch, batch_idx, loader_idx if loop.num_dataloaders > 1 else None)
         call(trainer, "predict_step", *loop._build_step_args_from_hook_kwargs(arguments, "predict_step"))
 
-    def _batch_indices(self, stock: Callable[[Any], Any], loader: Any) -> Any:
+    def _batch_indices(self, stock: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
         return self._indices or stock(loader)
 
     def _gather(self, stock: Callable[[], Any]) -> Any:

@@ -38,10 +38,10 @@ class FabricNamespace(Namespace):
     def of(kind: type) -> FabricNamespace:
         return next(each for base in kind.__mro__ for each in FABRIC_NAMESPACES if each.defines(base))
 
-    def defines(self, kind: Any) -> bool:
+    def defines(self, kind: type) -> bool:
         return str(kind.__module__).startswith(f"{self.name}.")
 
-    def refuse_other(self, value: Any) -> None:
+    def refuse_other(self, value: object) -> None:
         for other in FABRIC_NAMESPACES:
             if other != self and any(map(other.defines, type(value).__mro__)):
                 raise ConfigurationError(
@@ -70,7 +70,7 @@ class FabricNamespace(Namespace):
             merged["num_nodes"] = int(merged["num_nodes"])
         return {**flags, **merged}
 
-    def as_in_a_trainer(self, strategy: Any) -> Any:
+    def as_in_a_trainer(self, strategy: object) -> Any:
         """A copy of one of Fabric's strategy objects, with its settings where the Trainer's of that name has them."""
         stock = self.fabric("strategies")
         if not (isinstance(strategy, stock.Strategy) and self.defines(type(strategy))):

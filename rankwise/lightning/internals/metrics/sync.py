@@ -76,7 +76,7 @@ class MetricSync:
         if feed.context.world_size > 1:
             patches.set(results, "_get_cache", self._read)
 
-    def _log(self, fx: str, name: str, value: Any, *, batch_size: Count | None = None, **options: Any) -> None:
+    def _log(self, fx: str, name: str, value: object, *, batch_size: Count | None = None, **options: Any) -> None:
         self.latest = partial(self._record, fx, name, options)
         self.latest(value, batch_size)
 

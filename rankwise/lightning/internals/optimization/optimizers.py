@@ -99,7 +99,7 @@ def unwrap_optimizer(namespace: Namespace, optimizer: Any) -> Optimizer:
     return unwrapped
 
 
-def transfer_batch(module: LightningModule, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+def transfer_batch(module: LightningModule, batch: object, device: torch.device, dataloader_idx: int) -> Any:
     return module._apply_batch_transfer_handler(batch, device=device, dataloader_idx=dataloader_idx)
 
 

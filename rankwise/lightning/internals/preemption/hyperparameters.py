@@ -6,10 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
 
 
-def changes(saved: Any, present: Any) -> list[str]:
+def changes(saved: object, present: object) -> list[str]:
     """A phrase for each plain value that both hold, and that differs. Never raises: it must not block a resume."""
     with suppress(Exception):
         before = dict(_plain_values(saved))
@@ -21,7 +20,7 @@ def changes(saved: Any, present: Any) -> list[str]:
     return []
 
 
-def _plain_values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+def _plain_values(value: object, name: str = "") -> Iterator[tuple[str, str]]:
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf is not None and omegaconf.OmegaConf.is_config(value):
         value = omegaconf.OmegaConf.to_container(value, resolve=False)  # resolving can fail, or show a secret
@@ -41,5 +40,5 @@ def _plain_values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield name, repr(value)
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     return value is None or isinstance(value, int | float | str)

@@ -44,13 +44,14 @@ def cell(strategy: str, accelerator: str) -> str:
 
 
 def table() -> str:
-    rows = [["strategy", "what it is", *builtin.ACCELERATORS], ["---"] * (2 + len(builtin.ACCELERATORS))]
-    entries = [STRATEGIES.entry(name) for name in sorted(builtin.STRATEGIES) if "_find_unused_parameters_" not in name]
-    for entry in entries:
-        if not entry.description.startswith("Another name"):
-            aliases = [each.name for each in entries if each.description == f"Another name for {entry.name}"]
-            names = ", ".join(f"`{name}`" for name in (entry.name, *aliases))
-            rows.append([names, entry.description, *(cell(entry.name, each) for each in builtin.ACCELERATORS)])
+    """The names of one class share a row, unless the connector treats them differently."""
+    groups: dict[tuple[object, ...], list[str]] = {}
+    for name in sorted(builtin.STRATEGIES):
+        if "_find_unused_parameters_" not in name:
+            cells = [cell(name, each) for each in builtin.ACCELERATORS]
+            groups.setdefault((STRATEGIES.entry(name).target, *cells), []).append(f"`{name}`")
+    rows = [["strategy", *builtin.ACCELERATORS], ["---"] * (1 + len(builtin.ACCELERATORS))]
+    rows += [[", ".join(names), *cells] for (_, *cells), names in groups.items()]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -2,7 +2,7 @@
 
 import lightning.pytorch as pl
 
-from rankwise.lightning.internals.metrics.timings import LogsTimings
+from rankwise.lightning.timings import LogsTimings
 
 
 class TimingsMonitor(LogsTimings, pl.Callback):

@@ -5,7 +5,7 @@ import pytorch_lightning as pl
 
 from rankwise.lightning.drop_in import DropIn, drop_in
 from rankwise.lightning.fabric.drop_in import DropInFabric
-from rankwise.lightning.internals.metrics.timings import LogsTimings
+from rankwise.lightning.timings import LogsTimings
 
 __all__ = ["Fabric", "TimingsMonitor", "Trainer"]
 

@@ -51,7 +51,7 @@ class Strategy(ModelHost):
         work = partial(self._run_rank, function, args, kwargs)
         return self.timer.through(partial(self.make_launcher().launch, self.plan), work)
 
-    def _launched(self) -> AbstractContextManager[None]:
+    def _launching(self) -> AbstractContextManager[None]:
         """A launch around a block, for a launcher that only starts the other ranks and then calls its work."""
         self._announce()
         return self._as_rank(self.make_launcher().launch(self.plan, lambda rendezvous: rendezvous))

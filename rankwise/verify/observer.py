@@ -72,7 +72,7 @@ class Observer(ABC):
 
     def install(self) -> None:
         around(Strategy, "launch", self._launch)
-        around(Strategy, "_launched", self._launched)
+        around(Strategy, "_launching", self._launching)
         around(Strategy, "attach", self._set_up)
         around(Strategy, "setup", self._set_up)
         around(Strategy, "detach", self._detach)
@@ -101,7 +101,7 @@ class Observer(ABC):
         return launch(strategy, observed, *args, **kwargs)
 
     @contextmanager
-    def _launched(self, launched: Call, strategy: Strategy) -> Iterator[None]:
+    def _launching(self, launched: Call, strategy: Strategy) -> Iterator[None]:
         """Fabric's launch for the rest of the script."""
         with launched(strategy), self.operations:
             yield

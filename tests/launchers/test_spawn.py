@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import gc
 import gzip
 import io
 import logging
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import psutil
@@ -182,15 +184,16 @@ def test_a_fork_can_use_openmp_after_its_parent_has(request):
     assert multiply(None) == launch(multiply, launcher="fork") == multiply(None) == 2**23
 
 
-def count_ranks(strategy):
-    return strategy.reduce(1, "sum")
+def test_a_fork_does_not_free_its_parents_group():
+    """Freeing it joins threads that the fork lacks, which hangs whenever a new thread has taken over their stack."""
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        parents = launch(lambda strategy: weakref.ref(strategy.collective), launcher="subprocess", devices=1)
+    finally:
+        torch.distributed.destroy_process_group()
+    gc.collect()
 
-
-def test_a_fork_starts_after_its_parent_has_had_a_group_and_destroyed_it():
-    assert launch(count_ranks, launcher="subprocess", devices=1) == 1
-    torch.distributed.destroy_process_group()
-
-    assert launch(count_ranks, launcher="fork") == 2
+    assert launch(lambda strategy: strategy.reduce(int(parents() is not None), "sum"), launcher="fork") == 2
 
 
 def signal_caller_and_train(strategy, caller, number):

@@ -172,11 +172,8 @@ class OffTheHost:
         type = "cuda"
 
     def __init__(self, collective):
-        self.reduce_, self.gather_objects, self.device = (
-            collective.reduce_,
-            collective.gather_objects,
-            self.Device("cpu"),
-        )
+        self.reduce_, self.gather_objects = collective.reduce_, collective.gather_objects
+        self.is_known_equal, self.device = collective.is_known_equal, self.Device("cpu")
 
 
 def reduce_both_ways(strategy):

@@ -100,7 +100,7 @@ class FabricLauncher:
             return
         _release_models_of_dropped_fabrics()
         launch = ExitStack()
-        launch.enter_context(core._launched())
+        launch.enter_context(core._launching())
         self._close_at_exit(launch)  # only now, so that it comes before the watchdog's own handler
         _open_until_exit.append((weakref.ref(self), core))
         self._arrive(core)

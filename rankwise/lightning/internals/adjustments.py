@@ -63,7 +63,7 @@ def adjust(
     saving.install(trainer, namespace, context, core.saves, files, patches)
     signals.install(trainer, namespace, context, core, core.saves, files, trainer.strategy.teardown, patches)
     if trainer.state.fn == "fit":
-        timings.install(trainer, core, patches)
+        timings.install(trainer, core.timer, context.device, patches)
     if core.plan.cluster == "ray":
         ray_train.install(trainer, context, patches)
     adapting.install(trainer, namespace, core, context.device, files, patches)

@@ -1,54 +1,22 @@
-"""The timings in a Trainer: the summary at the end of a fit, and what the callback for loggers does."""
+"""The summary of the timings at the end of a fit."""
 
 from collections.abc import Callable
-from typing import Any, cast
 
-from rankwise.errors import ConfigurationError
-from rankwise.health.timings import summary
+import torch
+
+from rankwise.health.timings import Timer, summary
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.rank_zero import rank_zero_info
-from rankwise.strategies import Strategy
 
 
-def install(trainer: Trainer, core: Strategy, patches: Patches) -> None:
+def install(trainer: Trainer, timer: Timer, device: torch.device, patches: Patches) -> None:
     def run_stage(stock: Callable[[], object]) -> object:
         results = stock()
-        if (run := core.timer.run) is not None:
+        if (run := timer.run) is not None:
             run.stop()
             if run.steps > 1 and trainer.progress_bar_callback is not None:
-                rank_zero_info("%s", summary(run.timings(), core.device))
+                rank_zero_info("%s", summary(run.timings(), device))
         return results
 
     patches.around(trainer, "_run_stage", run_stage)
-
-
-class LogsTimings:
-    """The hooks of ``TimingsMonitor``, which each of Lightning's packages has its own of. They never communicate."""
-
-    _logged: dict[str, float] | None = None
-
-    def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
-        if not isinstance(getattr(trainer.strategy, "core", None), Strategy):
-            raise ConfigurationError(
-                "TimingsMonitor logs what rankwise measures, and this Trainer has one of Lightning's own strategies. "
-                "Use rankwise.Trainer, or call rankwise.lightning.register() first."
-            )
-        if stage == "fit" and not trainer.loggers:
-            raise ConfigurationError(
-                "TimingsMonitor has no logger to send to. Give the Trainer one, or read trainer.strategy.timings()."
-            )
-
-    def on_train_batch_end(self, trainer: Any, *args: object, **kwargs: object) -> None:
-        self._log(trainer)
-
-    def on_fit_end(self, trainer: Any, pl_module: object) -> None:
-        self._log(trainer)
-
-    def _log(self, trainer: Any) -> None:
-        run = cast(Strategy, trainer.strategy.core).timer.run
-        if run is not None and run.latest_window and run.latest_window is not self._logged:
-            self._logged = run.latest_window
-            metrics = {f"timings/{name}": float(value) for name, value in run.latest_window.items()}
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=trainer.global_step)

@@ -28,7 +28,10 @@ class Parts:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Everything that is decided before a process starts."""
+    """Everything that is decided before a process starts. It is ``strategy.plan``, and cannot be changed.
+
+    ``strategy``, ``accelerator``, ``cluster``, ``launcher`` and ``precision`` hold the names that were chosen.
+    """
 
     strategy: str
     distributed_type: str
@@ -48,16 +51,19 @@ class Plan:
     """The launcher places the ranks on other machines. Until it has, ``layout`` and ``devices`` give only counts."""
     layout: Layout
     options: Options
+    """The options that were given, with defaults for the rest."""
     reasons: Mapping[str, str] = field(hash=False)
     """Why, by field name, for each choice that the user left open."""
     parts: Parts = field(compare=False, repr=False)
 
     @property
     def world_size(self) -> int:
+        """The number of ranks on all nodes."""
         return self.layout.topology.world_size
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes."""
         return self.layout.topology.num_nodes
 
     @property
@@ -65,7 +71,7 @@ class Plan:
         return self.parts.precision.compute_dtype
 
     def describe(self, notes: Mapping[str, str] | None = None) -> str:
-        """The plan in a few lines. ``notes`` adds the strategy's own."""
+        """The lines that rank zero prints at the start. ``notes`` adds the strategy's own."""
         lines = {
             "strategy": self._explained(self.strategy, "strategy"),
             "devices": self._explained(f"{len(self.devices)} x {self.accelerator}", "accelerator", "devices")

@@ -153,7 +153,16 @@ CLUSTERS = Registry("cluster", "rankwise.clusters", "rankwise.clusters:Cluster",
 LAUNCHERS = Registry("launcher", "rankwise.launchers", "rankwise.launchers:Launcher", builtin.LAUNCHERS)
 
 register_strategy = STRATEGIES.register
+"""``register_strategy(name, factory=None, /, *, description=None, override=False, **presets)``
+
+Make ``strategy=name`` mean ``factory(**presets)``. Without ``factory``, it is a class decorator. ``description`` is
+what ``rankwise list`` shows, and ``override`` allows a name that is taken.
+"""
 register_accelerator = ACCELERATORS.register
+"""Give an ``Accelerator`` a name for ``accelerator=``. The arguments are those of ``register_strategy``."""
 register_precision = PRECISIONS.register
+"""Give a ``Precision`` a name for ``precision=``. The arguments are those of ``register_strategy``."""
 register_cluster = CLUSTERS.register
+"""Give a ``Cluster`` a name for ``cluster=``, and have it detected. Its arguments are as for ``register_strategy``."""
 register_launcher = LAUNCHERS.register
+"""Give a ``Launcher`` a name for ``launcher=``. The arguments are those of ``register_strategy``."""

@@ -65,7 +65,7 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A cluster's answer."""
+    """What ``Cluster.layout`` returns: this process's place in the job, and how to reach the others."""
 
     topology: Topology
     """This process, or the node's first rank where the ranks are still to be started."""

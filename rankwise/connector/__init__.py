@@ -26,9 +26,20 @@ def connect(
     cluster: str | Cluster = "auto",
     **options: Any,
 ) -> Strategy:
-    """The strategy for these flags, here. Its ``plan`` says what was chosen, and its ``launch`` starts the ranks.
+    """A strategy for a plain loop. Its ``plan`` says what was chosen, and its ``launch`` starts the ranks.
 
-    ``options`` are the fields of ``rankwise.options.Options``. Bad input raises ``ConfigurationError``.
+    Args:
+        strategy: A name, such as "fsdp", or an instance. "auto" gives DDP on several CPUs or GPUs.
+        accelerator: "cpu", "gpu", "tpu" or another name. "auto" takes the first kind of device that it finds.
+        devices: How many devices each node uses, or their indices. "auto" follows the cluster.
+        num_nodes: By default, as many as the cluster has started.
+        precision: A name, such as "bf16-mixed". By default "32-true".
+        sync_batchnorm: Take BatchNorm's statistics over all ranks.
+        cluster: A name, such as "slurm". "auto" detects it from the environment.
+        **options: The fields of ``rankwise.options.Options``.
+
+    Raises:
+        ConfigurationError: The flags cannot work together, or on this machine.
     """
     flags = Flags(
         strategy=strategy,

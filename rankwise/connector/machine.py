@@ -20,6 +20,8 @@ def installed_version(distribution: str) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
+    """The devices, cores and packages that ``resolve`` plans for. ``Machine.detect()`` describes this one."""
+
     devices: Mapping[str, int] | None = None
     """Device counts by accelerator name. None asks each accelerator, and only when it is considered."""
     cores: int = 1

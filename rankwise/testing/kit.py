@@ -42,6 +42,8 @@ for _loop, _checks in (("plain", plain_checks), ("trainer", trainer_checks), ("f
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one check in one kind of loop."""
+
     check: str
     loop: str
     """ "plain", "trainer" or "fabric"."""
@@ -52,6 +54,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
+    """What ``check_strategy`` found. Printing it gives the table."""
+
     title: str
     results: tuple[Result, ...]
     kinds: tuple[Result, ...] = ()

@@ -70,5 +70,7 @@ bench: install
 bench-gpu: install
 	$(BIN)/python -m benchmarks gpu $(ARGS)
 
+# Only TABLES=1 rewrites the generated tables, so that the tests can find a stale one.
 docs: install
-	$(BIN)/python scripts/support_table.py docs/strategies.md
+	$(if $(TABLES),$(BIN)/python scripts/support_table.py docs/strategies.md)
+	$(BIN)/mkdocs build --strict

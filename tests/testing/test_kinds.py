@@ -12,7 +12,7 @@ from tests.processes import ROOT
 def test_the_table_in_the_docs_is_what_the_engines_do():
     table = runpy.run_path(str(ROOT / "scripts/support_table.py"))["kinds_table"]()
 
-    assert table in (ROOT / "docs/strategies.md").read_text(), "run `make docs`"
+    assert table in (ROOT / "docs/strategies.md").read_text(), "run `make docs TABLES=1`"
 
 
 class Careless(rankwise.Strategy):

@@ -11,6 +11,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # Ranks started with launcher="spawn" are forks of one server, so these imports are paid once a test run.
 preload("pytest", "lightning.pytorch", "rankwise.lightning.trainer", "rankwise.testing")
+preload("rankwise.strategies.ddp", "rankwise.strategies.fsdp", "torch.distributed.tensor.experimental")
 if stand_in.is_loaded() or not torch.cuda.device_count():  # an engine may open a real GPU, which no fork could use
     preload(*(engine for engine in ("deepspeed", "fairscale") if find_spec(engine)))
     if find_spec("deepspeed"):

@@ -17,6 +17,7 @@ import struct
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -171,8 +172,16 @@ def _preload(descriptor: int, tried: set[str]) -> None:
             tried.add(name)
             with suppress(Exception):  # a rank that needs the module meets the error again, and reports it
                 import_module(name)
+    _keep_operators_at_exit()
     gc.freeze()  # so that the ranks' collections copy none of these pages
     sys.stdout.flush()
+
+
+def _keep_operators_at_exit() -> None:
+    """Or each rank would spend a fifth of a second taking torch's operators out of a process that is about to end."""
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (call := finalizer.peek()) and getattr(call[1], "__module__", "") == "torch.library":
+            finalizer.atexit = False
 
 
 def _report_exits(children: dict[int, int]) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor, Optimizer
 
 from rankwise.checkpoints.checksums import checksums
@@ -26,6 +25,7 @@ from rankwise.strategies.fsdp.root import groups_of
 from rankwise.strategies.fsdp.shards import fill, is_split_among, local
 from rankwise.strategies.fsdp.split_gradients import FirstGradients
 from rankwise.strategies.fsdp.state import ShardedGradients, ShardedState
+from rankwise.strategies.fsdp.tensor_guards import implicit_replication
 from rankwise.strategies.fsdp.unused import UnusedParameters
 from rankwise.strategies.gradients import used_on_any_rank
 from rankwise.strategies.mesh import MeshStrategy, checked_size

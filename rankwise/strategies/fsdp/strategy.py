@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor, Optimizer
 
 from rankwise.checkpoints import storage
@@ -34,7 +33,12 @@ from rankwise.strategies.fsdp.routes import Routes
 from rankwise.strategies.fsdp.side_outputs import SideOutputs
 from rankwise.strategies.fsdp.split_gradients import FirstGradients
 from rankwise.strategies.fsdp.state import LiveState, ShardedGradients, ShardedState, gather_moments
-from rankwise.strategies.fsdp.tensor_guards import guarded, optimizer_errors_explained, with_mixed_tensors_explained
+from rankwise.strategies.fsdp.tensor_guards import (
+    guarded,
+    implicit_replication,
+    optimizer_errors_explained,
+    with_mixed_tensors_explained,
+)
 from rankwise.strategies.fsdp.tensor_parallel import LayerPlan, SplitLayers, Splitting
 from rankwise.strategies.fsdp.unused import UnusedParameters, refuse_sparse_gradients
 from rankwise.strategies.mapped_building import weights_in_files

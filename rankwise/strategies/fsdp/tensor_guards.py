@@ -4,7 +4,7 @@ torch's classes are patched while any model is sharded, because its dispatch and
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any, SupportsIndex, TypeVar
@@ -62,6 +62,12 @@ def guarded(tensors: Mapping[Tensor, Guarded], group: Collective) -> Iterator[No
         _installed.groups.remove(group)
         if not _installed.groups:
             _installed.patches.close()
+
+
+def implicit_replication() -> AbstractContextManager[None]:
+    from torch.distributed.tensor import experimental  # late: it takes a second, and most jobs never need it
+
+    return experimental.implicit_replication()
 
 
 def with_mixed_tensors_explained(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -55,8 +55,7 @@ def litgpt(command, out, *, devices=1, layer="rankwise"):
 def assert_as_one_stock_process(command):
     stock = litgpt(command, "stock", layer="stock")
     torch.testing.assert_close(litgpt(command, "one"), stock, rtol=0, atol=0)
-    torch.testing.assert_close(two := litgpt(command, "two", devices=2), stock, rtol=0, atol=1e-5)
-    print("largest difference:", max((two[name] - stock[name]).abs().max().item() for name in stock))
+    torch.testing.assert_close(litgpt(command, "two", devices=2), stock, rtol=0, atol=1e-5)
     return stock
 
 
@@ -92,7 +91,7 @@ def pretrained():
 def test_fine_tuning(pretrained):
     tuned = assert_as_one_stock_process(
         "finetune_full checkpoints/tiny --data JSON --data.json_path data.json --data.val_split_fraction 0.2 "
-        "--data.prompt_style litgpt.prompts.Default --data.num_workers 0 --train.epochs 2 --eval.max_new_tokens 3"
+        "--data.prompt_style phi-1 --data.num_workers 0 --train.epochs 2 --eval.max_new_tokens 3"
     )
 
     assert not torch.allclose(tuned["lm_head.weight"], pretrained["lm_head.weight"], atol=1e-3)

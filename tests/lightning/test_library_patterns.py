@@ -1,7 +1,7 @@
 """Patterns of released libraries, in small. tests/projects runs the libraries themselves."""
 
 import pickle
-from collections import defaultdict
+from collections import defaultdict, deque
 from itertools import cycle
 
 import lightning.pytorch as pl
@@ -42,8 +42,23 @@ class KeepsByName(pl.Callback):
         self.results["rows"] += rows.tolist()
 
 
+class KeepsTotals(Model):
+    def __init__(self):
+        super().__init__()
+        self.count, self.sums, self.recent, self.unset = 0, {"rows": 0.0}, deque(), float("nan")
+        self.register_buffer("total", torch.zeros(()))
+
+    def test_step(self, rows):
+        self.count += len(rows)
+        self.sums["rows"] += rows.sum()
+        self.total += rows.sum()
+        self.recent.append(rows)
+
+
 def own_lists():
-    found = {}
+    with our_warnings() as messages:
+        trainer_in_job().test(KeepsTotals(), DataLoader(Rows(5), 2), verbose=False)
+    found = {"totals": [text.split()[0].removeprefix("KeepsTotals.") for text in messages]}
     for case in ("default", "exact_lists", "asks"):
         module, callback = KeepsResults(asks=case == "asks"), KeepsByName()
         with our_warnings() as messages:
@@ -111,6 +126,10 @@ def test_lists_that_count_a_filler_are_named_once_and_left_equally_long(ranks):
     assert first == ([[0, 1], [4]] * 2, [0, 1, 4], [])
     assert (module, callback) == ([[2, 3], [4]] * 2, [2, 3, 4])
     assert [text.split()[0] for text in messages] == ["KeepsResults.results", "KeepsByName.results['rows']"]
+
+
+def test_running_totals_that_count_a_filler_are_named(ranks):
+    assert ranks["totals"] == [[], ["recent", "count", "sums['rows']", "total"]]
 
 
 def test_exact_lists_takes_a_fillers_entries_back(ranks):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -43,13 +44,16 @@ class Feed:
         self.after_fit: dict[str, Any] | None = None
         """The checkpoint entry for where the Trainer's latest fit stopped."""
         self._tracks: list[_Track] = []
+        self._lent: dict[ExitStack, int] = {}
+        """The evaluation batches that a plain loop has taken and not come back from, and the thread of each."""
         self._unclaimed: list[list[Position]] = []
         self._random_at_batch: Any = None
         self._evaluation_was_warm = False
 
     def __getstate__(self) -> dict[str, Any]:
         closed = dict.fromkeys(("_open_evaluations", "_open_fillers", "open_batches"), 0)  # open passes do not travel
-        return vars(self) | closed | {"_tracks": [], "_micro_batch": None, "labels": None, "after_training_pass": None}
+        unset = dict.fromkeys(("_micro_batch", "labels", "after_training_pass"))
+        return vars(self) | closed | unset | {"_tracks": [], "_lent": {}}
 
     def rebind(self, context: RankContext) -> None:
         """Positions outlive a launch, and its groups do not."""
@@ -146,7 +150,7 @@ class Feed:
             reader.was_warm |= self._evaluation_was_warm and reader.cursor is None
             track.start_epoch(loader)
             for batch in reader:
-                with self.evaluating(filler=reader.cursor is not None and reader.cursor.filler):
+                with self._lending(filler=reader.cursor is not None and reader.cursor.filler):
                     yield place(batch)
                 context.control.poll()
             return
@@ -162,6 +166,7 @@ class Feed:
                 self._random_at_batch = None
         try:
             for batch in reader:
+                self.leave_evaluations()
                 self.labels, micro_batch = labels_in(batch), reader.cursor and reader.cursor.micro_batch
                 with self.training(micro_batch) if micro_batch else nullcontext(), self.counted_once():
                     yield place(batch)
@@ -169,6 +174,20 @@ class Feed:
             self.labels = None
         if self.after_training_pass is not None:
             self.after_training_pass()
+
+    @contextmanager
+    def _lending(self, *, filler: bool) -> Iterator[None]:
+        with ExitStack() as batch:
+            batch.enter_context(self.evaluating(filler=filler))
+            self._lent[batch] = threading.get_ident()
+            batch.callback(self._lent.pop, batch)
+            yield
+
+    def leave_evaluations(self) -> None:
+        """Training goes on. A loop that keeps one iterator for all its evaluations is still inside a batch of that."""
+        for batch, thread in list(self._lent.items()):
+            if thread == threading.get_ident():  # another may only be reading ahead
+                batch.close()
 
     def _take_over_from_dropped(self, track: _Track) -> None:
         """A loop that builds a new loader each epoch goes on counting, and leaves no trail of old ones."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from rankwise.lightning.translation.plugins import as_list, claim_plugins
 from rankwise.lightning.translation.precisions import check_precision, translate_precision
 from rankwise.plan import Plan
 from rankwise.rank_zero import rank_zero_info
+from rankwise.strategies import Strategy
 
 # Lightning passes these on every call, so they cannot be told from a choice.
 _DEFAULTS = {"num_nodes": 1, "sync_batchnorm": False, "use_distributed_sampler": True}
@@ -49,12 +50,7 @@ class Connector:
         checkpoint_io = choices.values.pop("checkpoint_io", None)
         accelerator = translate_accelerator(namespace, choices)
         translate_cluster(namespace, choices)
-        arguments, late_plan = choices.values | {"precision": translate_precision(namespace, precision)}, None
-        try:
-            core = connect(**arguments)
-        except OutsideJobError:  # Lightning looks for the other nodes only in fit
-            unplaced: dict[str, Any] = arguments | {"cluster": Unplaced()}
-            core, late_plan = connect(**unplaced), partial(_plan_for, arguments)
+        core, late_plan = _connect(choices.values | {"precision": translate_precision(namespace, precision)})
         check_precision(precision, core)
         if isinstance(precision, namespace.module("plugins").BitsandbytesPrecision) and core.device.type != "cuda":
             raise ConfigurationError(
@@ -87,6 +83,15 @@ class Connector:
     @property
     def precision_plugin(self) -> PrecisionBridge:
         return self.strategy.precision_plugin
+
+
+def _connect(arguments: dict[str, Any]) -> tuple[Strategy, Callable[[], Plan] | None]:
+    """Outside a job of several nodes, also what will plan it later: Lightning looks for them only at the launch."""
+    try:
+        return connect(**arguments), None
+    except OutsideJobError:
+        unplaced: dict[str, Any] = arguments | {"cluster": Unplaced()}
+        return connect(**unplaced), partial(_plan_for, arguments)
 
 
 def _plan_for(arguments: Mapping[str, Any]) -> Plan:

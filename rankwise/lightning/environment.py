@@ -98,5 +98,6 @@ def require_unchanged(namespace: Namespace, name: str, wanted: object, planned: 
     if wanted != planned:
         with as_lightnings_too(namespace):
             raise ConfigurationError(
-                f"{name} cannot be set to {wanted}: the plan has fixed it at {planned}. Pass {flags} to the Trainer."
+                f"{name} cannot be set to {wanted}: the plan has fixed it at {planned}. Pass {flags} when you build "
+                "the Trainer or Fabric."
             )

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pickle import UnpicklingError
+from pickle import PicklingError, UnpicklingError
 
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from rankwise.checkpoints.failures import DamagedCheckpointError
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError, RankwiseError
 from rankwise.health.preemption import Preempted
 from rankwise.lightning.internals.namespace import Namespace
 
 Kinds = tuple[type, ...]
 _FROM_FILES = (UnpicklingError, EOFError, FileNotFoundError, IsADirectoryError, PermissionError, OSError)
+_FROM_PICKLING = (PicklingError, TypeError)
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def _kinds_for(error: BaseException, namespace: Namespace, spawning: bool) -> Ki
     """What Lightning raises in the same case."""
     stock = namespace.module("utilities.exceptions")
     if isinstance(error, Preempted):
-        return (stock.SIGTERMException,)
+        return (stock.SIGTERMException,) if hasattr(stock, "SIGTERMException") else ()  # Fabric has none
     if isinstance(error, ConfigurationError):
         return (stock.MisconfigurationException, ValueError, *[TypeError] * str(error).startswith("devices="))
     if isinstance(error, RankFailedError) and spawning:
@@ -46,7 +48,9 @@ def _kinds_for(error: BaseException, namespace: Namespace, spawning: bool) -> Ki
     cause: BaseException | None = error
     while isinstance(cause, CheckpointError):  # Lightning lets the error of torch or of the file system through
         cause = cause.__cause__
-    return tuple(kind for kind in _FROM_FILES if isinstance(cause, kind))[:1]
+    if cause is None and isinstance(error, DamagedCheckpointError):  # found before torch could stumble over it
+        return (UnpicklingError,)
+    return tuple(kind for kind in (*_FROM_FILES, *_FROM_PICKLING) if isinstance(cause, kind))[:1]
 
 
 @cache

@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import json
 import pickle
 import weakref
 from datetime import timedelta
@@ -57,7 +58,11 @@ def test_the_surface_is_the_installed_fabrics():
     assert vars(ours).keys() == vars(stock).keys()
     assert arguments(Fabric)[:-1] == arguments(L.Fabric)
     for name, method in inspect.getmembers(L.Fabric, inspect.isfunction):
-        assert name == "__init__" or arguments(getattr(Fabric, name)) == arguments(method), name
+        # Ours has the arguments of Lightning 2.6 under 2.5 too.
+        taken = [
+            each for each in arguments(getattr(Fabric, name)) if each[0] != "scheduler" or each in arguments(method)
+        ]
+        assert name == "__init__" or taken == arguments(method), name
     mine, theirs = (
         [*set_up(each), each.setup_dataloaders(loader()), each.strategy.precision] for each in (ours, stock)
     )
@@ -88,7 +93,10 @@ def whole_script(fabric):
         model.insert(1, nn.Dropout(0.2))
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
-    model, optimizer, scheduler = fabric.setup(model, optimizer, scheduler=scheduler)
+    if "scheduler" in inspect.signature(fabric.setup).parameters:  # not in Lightning 2.5.0
+        model, optimizer, scheduler = fabric.setup(model, optimizer, scheduler=scheduler)
+    else:
+        model, optimizer = fabric.setup(model, optimizer)
     batches, seen = fabric.setup_dataloaders(torch.utils.data.DataLoader(ROWS, 5, shuffle=True)), []
     for _ in range(2):
         for index, batch in enumerate(batches):
@@ -217,6 +225,38 @@ def test_loss_scaling_skips_an_overflow_and_refuses_a_direct_backward():
         loss_of(model, ROWS.tensors).backward()
 
 
+def one_epoch(fabric):
+    return train(*set_up(fabric), fabric.setup_dataloaders(loader()), fabric.backward)
+
+
+def test_steps_are_timed_with_and_without_a_launch():
+    unlaunched, launched = Fabric(accelerator="cpu"), Fabric(accelerator="cpu", timeline="timeline.json")
+    one_epoch(unlaunched)
+    assert [unlaunched.strategy.timings()[key] for key in ("steps", "samples")] == [4, 24]
+    launched.launch(one_epoch)
+    assert [launched.strategy.timings()[key] for key in ("steps", "samples")] == [4, 24]
+    assert [each["name"] for each in json.loads(Path("timeline.json").read_text())["traceEvents"]].count("step") == 4
+
+
+@pytest.mark.parametrize("kind", [L.Fabric, Fabric])
+def test_a_foreign_file_and_an_unpicklable_value_raise_what_torch_does(kind):
+    Path("text.ckpt").write_text("no checkpoint")
+
+    with pytest.raises(pickle.UnpicklingError):
+        kind(accelerator="cpu").load("text.ckpt")
+    with pytest.raises(TypeError, match="cannot pickle"):
+        kind(accelerator="cpu").save("a.ckpt", {"rows": (row for row in ROWS)})
+
+
+def test_a_fabric_of_several_nodes_looks_for_them_when_it_is_launched():
+    fabric = Fabric(accelerator="cpu", devices=2, num_nodes=2)
+
+    assert fabric.world_size == 4
+    for launch in (fabric.launch, lambda: fabric.launch(one_epoch)):
+        with pytest.raises(ValueError, match="num_nodes=2, but no scheduler was found"):
+            launch()
+
+
 def test_a_tensor_of_no_model_can_be_trained():
     fabric, point = Fabric(accelerator="cpu"), torch.ones(2, requires_grad=True)
     optimizer = fabric.setup_optimizers(torch.optim.SGD([point], 0.25))
@@ -259,6 +299,7 @@ def test_the_flags_of_fabrics_command_line_count(monkeypatch):
         (lambda: Fabric(strategy=lightning_fabric.strategies.DDPStrategy()), ValueError, "do not mix"),
         (lambda: Fabric(accelerator="cpu", devices=2).setup(network()), RuntimeError, r"must call `.launch\(\)`"),
         (lambda: Fabric(accelerator="cpu", devices=2, strategy="ddp_spawn").launch(), TypeError, "needs the function"),
+        (lambda: Fabric(accelerator="cpu", strategy="auto_fit").launch(), ValueError, r"fabric.launch\(train\)"),
         (lambda: (one := Fabric()).setup(one.setup(network())), ValueError, "only once"),
         (lambda: Fabric().no_backward_sync(network()), TypeError, "set up the model first"),
         (lambda: Fabric().setup(network().to("meta"), move_to_device=False), ConfigurationError, "0.weight is on meta"),

@@ -2,20 +2,24 @@
 
 import copy
 import math
+import warnings
 from itertools import chain, islice
 from pathlib import Path
 
 import pytest
 import torch
 import torchmetrics
-from lightning.fabric.strategies import ModelParallelStrategy
+from lightning.fabric.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.multiprocessing import ProcessRaisedException
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from rankwise import ConfigurationError, Fabric
+from rankwise import ConfigurationError, Fabric, RankFailedError
+from tests.estimation import problem as large
+from tests.estimation.test_auto_fit import limit_for
 from tests.fabric.problem import ROWS, loader, loss_of, network, plain, set_up, sgd, train
 
 
@@ -102,6 +106,52 @@ def evaluation_counts_each_row_once(fabric):
     assert_close(metric.compute(), loss_of(network(), ROWS[:23]).detach())
 
 
+def seven_rows(fabric):
+    return fabric.setup_dataloaders(DataLoader(torch.utils.data.Subset(ROWS, range(7)), 3))
+
+
+def training_goes_on_after_an_evaluation_that_stays_open(fabric):
+    (model, optimizer), evaluation = set_up(fabric), iter(seven_rows(fabric))
+    rows, batches = torchmetrics.SumMetric(), iter(fabric.setup_dataloaders(loader(2)))
+    fetched_ahead = next(batches)
+    with torch.no_grad():
+        model(next(evaluation)[0]), model(next(evaluation)[0])
+    assert fabric.strategy.is_filler == (fabric.global_rank == 1)
+    for batch in chain([fetched_ahead], batches):
+        loss = loss_of(model, batch)
+        rows.update(len(batch[0]))
+        fabric.backward(loss)
+        optimizer.step()
+    assert rows.compute() == len(ROWS)
+
+
+def an_evaluation_that_was_split_as_training_is_warned_of(fabric):
+    model, optimizer = set_up(fabric)
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        train(model, optimizer, seven_rows(fabric), fabric.backward)
+        assert not given
+        for inputs, _ in seven_rows(fabric):
+            with torch.no_grad():
+                model(inputs)
+    assert ["some rows were counted twice" in str(each.message) for each in given] == [True] * fabric.is_global_zero
+
+
+class Exportable(nn.Sequential):
+    from_pretrained = None
+
+    def save_pretrained(self, folder):
+        torch.save({name: each.clone() for name, each in self.state_dict().items()}, Path(folder, "weights.pt"))
+
+
+def a_model_is_exported_whole(fabric):
+    model = Exportable(*network())
+    model, optimizer = fabric.setup(model, sgd(model.parameters()))
+    train(model, optimizer, fabric.setup_dataloaders(loader(2)), fabric.backward)
+    fabric.strategy.save_pretrained("export", model)
+    assert_close(torch.load("export/weights.pt"), plain())
+
+
 class Layers(nn.Sequential):
     def forward(self, rows):  # dynamo starts a graph only in code that is not torch's
         return self[2](self[1](self[0](rows)))
@@ -174,9 +224,16 @@ EVERYWHERE = [
     an_empty_model_takes_bare_weights,
     evaluation_counts_each_row_once,
     one_optimizer_over_two_models,
+    a_model_is_exported_whole,
 ]
 PATTERNS = {
-    "ddp": [two_models_with_an_optimizer_each, an_optimizer_that_is_never_set_up, a_direct_backward_is_averaged],
+    "ddp": [
+        two_models_with_an_optimizer_each,
+        an_optimizer_that_is_never_set_up,
+        a_direct_backward_is_averaged,
+        training_goes_on_after_an_evaluation_that_stays_open,
+        an_evaluation_that_was_split_as_training_is_warned_of,
+    ],
     "fsdp": [two_models_with_an_optimizer_each],
     "ddp_sharded": [two_models_with_an_optimizer_each],
     "deepspeed_stage_2": [],
@@ -235,7 +292,9 @@ def test_a_model_parallel_strategy_is_translated(replicas):
 
 
 def with_a_global_batch(fabric):
-    model, optimizer = set_up(fabric)
+    (model, optimizer), evaluation = set_up(fabric), iter(seven_rows(fabric))
+    with torch.no_grad():
+        next(evaluation)
     for batch in fabric.setup_dataloaders(DataLoader(ROWS, 1)):
         optimizer.zero_grad()
         fabric.backward(loss_of(model, batch))
@@ -247,6 +306,31 @@ def with_a_global_batch(fabric):
 
 def test_global_batch_size_needs_no_change_in_the_loop():
     assert_close(fabric_for("ddp", global_batch_size=6).launch(with_a_global_batch), plain())
+
+
+def train_large(fabric):
+    with fabric.init_module():
+        model = large.make_model()
+    model, optimizer = fabric.setup(model, large.make_optimizer(model))
+    weights = train(model, optimizer, fabric.setup_dataloaders(large.make_loader()), fabric.backward)
+    return weights, isinstance(fabric.strategy, FSDPStrategy)
+
+
+def test_auto_fit_chooses_for_a_launched_function():
+    found = fabric_for("auto_fit", memory_limit=limit_for("fsdp")).launch(train_large)
+
+    assert_close(found, (large.in_one_process(8), True), rtol=0, atol=1e-6)
+
+
+def fail(fabric):
+    raise KeyError("from the loop")
+
+
+def test_a_failure_after_a_spawn_is_torchs_error_and_ours():
+    with pytest.raises(ProcessRaisedException, match="from the loop") as raised:
+        fabric_for("ddp").launch(fail)
+
+    assert isinstance(raised.value, RankFailedError)
 
 
 def three_more_steps(fabric, source, target):

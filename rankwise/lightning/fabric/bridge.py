@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.files import PathLike
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.fabric.building import building
 from rankwise.lightning.fabric.checkpoints import FabricCheckpoints, Filters
 from rankwise.lightning.fabric.clipping import clip_by_norm
@@ -28,6 +29,8 @@ from rankwise.lightning.internals.fabric.namespace import FabricNamespace
 from rankwise.lightning.internals.stock_types import Accelerator, ClusterEnvironment
 from rankwise.lightning.ranks import RankBridge
 from rankwise.strategies import Strategy
+
+T = TypeVar("T")
 
 
 class FabricBridge(RankBridge):
@@ -57,6 +60,12 @@ class FabricBridge(RankBridge):
 
     def _register(self) -> None:
         getattr(self.namespace.fabric("strategies"), self.counts_as).register(type(self))
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """The launched function, in a rank. By now ``auto_fit`` has chosen the engine."""
+        self.__class__ = _kind_for(self.core)
+        self._register()
+        return function(*args, **kwargs)
 
     # What a plain loop has, and Fabric does not.
 
@@ -184,7 +193,12 @@ class FabricBridge(RankBridge):
     def save_checkpoint(
         self, path: PathLike, state: Mapping[str, Any], storage_options: object = None, filter: Filters | None = None
     ) -> None:
-        self.checkpoints.save(path, state, storage_options, filter or {})
+        with as_lightnings_too(self.namespace):
+            self.checkpoints.save(path, state, storage_options, filter or {})
+
+    def save_pretrained(self, path: PathLike, module: nn.Module | None = None, **options: Any) -> None:
+        """Write the Hugging Face model that is set up, or its adapter. Call it on every rank."""
+        self.core.save_pretrained(path, module, **options)
 
     def load_checkpoint(
         self,
@@ -193,10 +207,11 @@ class FabricBridge(RankBridge):
         strict: bool = True,
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
-        if isinstance(state, nn.Module | Optimizer):
-            self.checkpoints.load_raw(path, state, strict, weights_only)
-            return {}
-        return self.checkpoints.load(path, {} if state is None else state, strict, weights_only)
+        with as_lightnings_too(self.namespace):
+            if isinstance(state, nn.Module | Optimizer):
+                self.checkpoints.load_raw(path, state, strict, weights_only)
+                return {}
+            return self.checkpoints.load(path, {} if state is None else state, strict, weights_only)
 
 
 def _unmoved(batch: Any) -> Any:
@@ -240,6 +255,9 @@ class ParallelBridge(FabricBridge):
 def bridge_for(
     core: Strategy, namespace: FabricNamespace, accelerator: Accelerator | None, environment: ClusterEnvironment | None
 ) -> FabricBridge:
+    return _kind_for(core)(core, namespace, accelerator, environment)
+
+
+def _kind_for(core: Strategy) -> type[FabricBridge]:
     kinds = {"fsdp": FSDPBridge, "deepspeed": DeepSpeedBridge, "model_parallel": ModelParallelBridge, "xla": XLABridge}
-    kind = kinds.get(core.plan.distributed_type, ParallelBridge) if core.needs.several_devices else SingleDeviceBridge
-    return kind(core, namespace, accelerator, environment)
+    return kinds.get(core.plan.distributed_type, ParallelBridge) if core.needs.several_devices else SingleDeviceBridge

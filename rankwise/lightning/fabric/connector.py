@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rankwise.connector import connect
-from rankwise.lightning.connector import _collect, _pass_through
+from rankwise.lightning.connector import _collect, _connect, _pass_through
 from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.fabric.bridge import FabricBridge, bridge_for
 from rankwise.lightning.internals.fabric.namespace import FabricNamespace
@@ -48,9 +47,10 @@ def connect_fabric(
         checkpoint_io = choices.values.pop("checkpoint_io", None)
         accelerator = translate_accelerator(namespace, choices)
         translate_cluster(namespace, choices)
-        core = connect(**choices.values | {"precision": translate_precision(namespace, precision)})
+        core, late_plan = _connect(choices.values | {"precision": translate_precision(namespace, precision)})
         check_precision(precision, core)
         bridge = bridge_for(core, namespace, accelerator, environment)
+        bridge.launcher.late_plan = late_plan
         if kind is stock.ModelParallelStrategy:
             bridge.models.parallelize = namespace.parallelize_function(given)
         if checkpoint_io is not None:

@@ -12,14 +12,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from rankwise.errors import RankwiseError
+from rankwise.errors import ConfigurationError, RankwiseError
 from rankwise.health.hub import say
 from rankwise.health.preemption import Preempted, preemptible
 from rankwise.launchers.base import InProcess
 from rankwise.launchers.script import Script, set_exit_status
+from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.accelerators import set_up_device
 from rankwise.lightning.translation.clusters import EnvironmentCluster
+from rankwise.plan import Plan
 from rankwise.strategies import Strategy
 
 T = TypeVar("T")
@@ -35,12 +37,15 @@ class FabricLauncher:
         self._core, self._namespace, self._accelerator = core, namespace, accelerator
         self.is_implicit = not core.needs.several_devices or core.plan.distributed_type == "dp"
         """Whether the script may leave out ``launch()``."""
+        self.late_plan: Callable[[], Plan] | None = None
+        """For a Fabric of several nodes that was built outside its job."""
         self._is_running = False
         self._until_the_end: ExitStack | None = None
+        self._timing: ExitStack | None = None
         self._catches_signals = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_is_running": False, "_until_the_end": None, "_catches_signals": False}
+        return vars(self) | {"_is_running": False, "_until_the_end": None, "_timing": None, "_catches_signals": False}
 
     @property
     def is_interactive_compatible(self) -> bool:
@@ -53,17 +58,25 @@ class FabricLauncher:
 
     def launch(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         core, call = self._core, partial(function, *args, **kwargs)
-        if not core.needs.several_devices and self.can_join:
-            self.join()
+        self._prepare()
+        if not (core.needs.several_devices or self._is_running) and self.can_join:
+            core.launch(self._arrive)
         if self._until_the_end is not None:
             return call()
         if self._is_running:
-            with self._ending():
+            with self._ending(), core.timer.recording(core.context):
                 return call()
-        core.catches_signals = False
         seed = {name: os.environ[name] for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS") if name in os.environ}
-        result: T = core.launch(self._run, call, seed)
+        with as_lightnings_too(self._namespace, spawning=not self.can_join):
+            result: T = core.launch(self._run, call, seed)
         return result
+
+    def _prepare(self) -> None:
+        if self.late_plan is not None:
+            with as_lightnings_too(self._namespace):
+                self._core._start_over(self.late_plan())
+            self.late_plan = None
+        self._core.catches_signals = False
 
     def _run(self, core: Strategy, call: Callable[[], T], seed: dict[str, str]) -> T:
         if core.plan.remote:  # such a rank inherits nothing from the caller's process
@@ -89,18 +102,28 @@ class FabricLauncher:
         core = self._core
         if self._is_running:
             return
+        self._prepare()
+        if core.plan.distributed_type == "auto_fit":
+            with as_lightnings_too(self._namespace):
+                raise ConfigurationError(
+                    "strategy='auto_fit' traces a step before it starts the ranks, so launch() needs the function "
+                    "that they are to run. Call fabric.launch(train), or name a strategy, such as 'ddp' or 'fsdp'."
+                )
         if not self.can_join:
             raise TypeError(
                 f"launcher={core.plan.launcher!r} starts new processes, so launch() needs the function that they are "
                 "to run. Call fabric.launch(train), or use strategy='ddp' in a script."
             )
-        core.catches_signals = False
         if not core.needs.several_devices:
-            core.launch(self._arrive)  # nothing has to stay open, so this Fabric can be collected like any object
+            core.launch(self._arrive)
+            # Only a timeline has to wait for the exit. Without one, this Fabric can be collected like any object.
+            self._timing = self._close_at_exit(ExitStack()) if core.plan.options.timeline else ExitStack()
+            self._timing.enter_context(core.timer.recording(core.context))
             return
         _release_models_of_dropped_fabrics()
         launch = ExitStack()
-        launch.enter_context(core._launching())
+        with as_lightnings_too(self._namespace):
+            launch.enter_context(core._launching())
         self._close_at_exit(launch)  # only now, so that it comes before the watchdog's own handler
         _open_until_exit.append((weakref.ref(self), core))
         self._arrive(core)

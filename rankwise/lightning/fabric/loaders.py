@@ -60,18 +60,25 @@ class SplitLoader:
         core, train = self._core, self._would_train()
         self._latest, self._has_trained = train, self._has_trained or train
         core.feed.after_training_pass = core._after_epoch
+        before = self._models.forwards.copy()
         yield from self._shard(train=train)
         if not (train or core.feed.was_asked_about_filler):
-            self._warn_of_fillers()
+            self._warn_if_uneven(
+                "some get a last batch that only keeps them in step. torchmetrics leaves it out. In your own sums, "
+                "skip it `if fabric.strategy.is_filler`.",
+                key="fillers in Fabric",
+            )
+        elif train and list(self._models.forwards - before) == [False]:
+            self._warn_if_uneven(
+                "some rows were counted twice: this pass began with gradients on, and was split as a training one. "
+                "Put the whole `for` loop under torch.no_grad().",
+                key="padded evaluation in Fabric",
+            )
 
-    def _warn_of_fillers(self) -> None:
+    def _warn_if_uneven(self, consequence: str, key: str) -> None:
         context, loader = self._core.context, self._loader
         if not (is_map_style(loader) and loader.batch_size) or loader.drop_last or is_split_already(loader):
             return
         rows, parts = length_of(loader.sampler) or 0, context.data_replica[1]
         if rows % parts and context.options.exact_eval and context.options.use_distributed_sampler:
-            context.warn_once(
-                f"{parts} ranks cannot share {rows} evaluation rows equally, so some get a last batch that only keeps "
-                "them in step. torchmetrics leaves it out. In your own sums, skip it `if fabric.strategy.is_filler`.",
-                key="fillers in Fabric",
-            )
+            context.warn_once(f"{parts} ranks cannot share {rows} evaluation rows equally, so {consequence}", key=key)

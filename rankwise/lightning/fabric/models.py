@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ class FabricModels:
         self._trained_by: weakref.WeakKeyDictionary[Optimizer, list[HeldModel]] = weakref.WeakKeyDictionary()
         self.parallelize: Callable[[nn.Module, DeviceMesh], nn.Module] | None = None
         """From Fabric's ``ModelParallelStrategy``."""
+        self.forwards: Counter[bool] = Counter()
+        """How many have run, by whether gradients were on."""
         self._holders: list[ModelInUse] = []
         self._passed_over: MicroBatch | None = None
         self._is_in_backward = False
@@ -132,6 +135,13 @@ class FabricModels:
                 )
 
     # The step.
+
+    def note_forward(self, module: nn.Module) -> None:
+        if torch.compiler.is_compiling():  # a count in the graph would have it compiled again at each call
+            return
+        self.forwards[torch.is_grad_enabled()] += 1
+        if torch.is_grad_enabled() and module.training:
+            self._core.feed.leave_evaluations()
 
     def backward(self, loss: Tensor, *args: Any, mean_over: float | Tensor | None = None, **options: Any) -> None:
         core = self._core

@@ -136,7 +136,7 @@ class Adapter(Stock):
         bridge = self._bridge
         if to_run is not bridge.namespace.fabric("fabric")._do_nothing:
             self._launched = True
-            return bridge.launcher.launch(to_run, *args, **kwargs)
+            return bridge.launcher.launch(bridge.run, to_run, *args, **kwargs)
         bridge.launcher.join()
         self._launched = True
         return None

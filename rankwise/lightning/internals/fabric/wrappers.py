@@ -40,6 +40,7 @@ class FabricModule:
 
     def _converting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         bridge = self._strategy
+        bridge.models.note_forward(self.module)
         args, kwargs = bridge.precision.convert_input((args, kwargs))
         with bridge.precision.forward_context():  # a model that no engine holds gets it from nowhere else
             output = function(*args, **kwargs)

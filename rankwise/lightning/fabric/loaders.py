@@ -23,7 +23,9 @@ class SplitLoader:
     def __init__(
         self, core: Strategy, models: FabricModels, loader: DataLoader[Any], move: Callable[[Any], Any]
     ) -> None:
-        self._core, self._models, self._loader, self._move = core, models, loader, move
+        self._core, self._models, self._loader = core, models, loader
+        # No method: in a cycle, a loader that the script has dropped would linger, and take its successor's position.
+        self._place = lambda batch: move(core.take_share(batch))
         self._shards: dict[bool, Shard] = {}
         self._has_trained = False
         self._latest: bool | None = None
@@ -44,9 +46,6 @@ class SplitLoader:
                 warnings.filterwarnings("ignore", "The training loader has shuffle=False")
                 self._shards[train] = cast(Shard, core.feed.shard(self._loader, self._place, train=train))
         return self._shards[train]
-
-    def _place(self, batch: object) -> Any:
-        return self._move(self._core.take_share(batch))
 
     def _would_train(self) -> bool:
         return torch.is_grad_enabled() and (self._has_trained or not self._models.are_evaluating)

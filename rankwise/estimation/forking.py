@@ -40,9 +40,11 @@ from rankwise.verify.processes import failure
 
 def turn_into(strategy: Strategy, engine: Strategy, plan: Plan) -> None:
     """In place, because the user's code and each part of a Trainer's bridge hold this very object."""
+    catches_signals = strategy.catches_signals
     strategy.__class__ = type(engine)
     strategy.__dict__ = dict(vars(engine))
     strategy.bind(plan)
+    strategy.catches_signals = catches_signals
 
 
 @dataclass(frozen=True)

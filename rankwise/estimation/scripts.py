@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import rankwise.connector
 import rankwise.lightning.connector
@@ -88,7 +88,7 @@ class _Run:
         strategy = _Estimating(job_for(flags, self.memory, self.gpus), mode, self, flags.strategy)
         return strategy, strategy.own_plan()
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str) -> NoReturn:
         self.mailbox.end(Outcome(kind="failed", message=message))
 
 
@@ -98,6 +98,12 @@ class _Estimating(Rehearsal):
     def __init__(self, job: Job, mode: Weightless, run: _Run, own: str | Strategy) -> None:
         super().__init__(job, mode, Variation())
         self._run, self._own = run, own
+
+    def _launching(self) -> NoReturn:
+        self._run.fail(
+            "The script calls fabric.launch() without a function, which leaves nothing to trace. Put the loop in a "
+            "function, and call fabric.launch(train)."
+        )
 
     def launch(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         def work(strategy: Strategy) -> T:

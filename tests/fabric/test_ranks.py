@@ -1,6 +1,7 @@
 """The patterns of Fabric scripts on two ranks, beside one plain process. Each engine runs all in one launch."""
 
 import copy
+import gc
 import math
 import warnings
 from itertools import chain, islice
@@ -313,13 +314,13 @@ def train_large(fabric):
         model = large.make_model()
     model, optimizer = fabric.setup(model, large.make_optimizer(model))
     weights = train(model, optimizer, fabric.setup_dataloaders(large.make_loader()), fabric.backward)
-    return weights, isinstance(fabric.strategy, FSDPStrategy)
+    return weights, isinstance(fabric.strategy, FSDPStrategy), fabric.strategy.core.catches_signals
 
 
 def test_auto_fit_chooses_for_a_launched_function():
     found = fabric_for("auto_fit", memory_limit=limit_for("fsdp")).launch(train_large)
 
-    assert_close(found, (large.in_one_process(8), True), rtol=0, atol=1e-6)
+    assert_close(found, (large.in_one_process(8), True, False), rtol=0, atol=1e-6)
 
 
 def fail(fabric):
@@ -351,6 +352,20 @@ def test_a_checkpoint_moves_between_engines_formats_and_world_sizes():
     batches, last = loader(shuffle=True), torch.load("last.ckpt")
     assert (Path("fsdp.ckpt").is_dir(), last["steps"]) == (True, 9)
     assert_close(last["model"], plain(islice(chain(batches, batches, batches), 9)))
+
+
+def test_a_loop_that_builds_a_loader_each_epoch_resumes_in_the_latest():
+    fabric, resumed = Fabric(accelerator="cpu"), Fabric(accelerator="cpu")
+    gc.disable()
+    try:
+        for count in (None, 3):
+            list(islice(batches := fabric.setup_dataloaders(loader()), count))
+        fabric.save("a.ckpt", {"batches": batches})
+    finally:
+        gc.enable()
+    resumed.load("a.ckpt", {"batches": (batches := resumed.setup_dataloaders(loader()))})
+
+    assert_close(list(batches), list(loader())[3:])
 
 
 def test_a_loader_outside_the_state_starts_over_so_that_a_script_can_skip_ahead():

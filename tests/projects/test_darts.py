@@ -1,5 +1,7 @@
 """Forecasting in float64. It brings a ``CheckpointIO``, its batches are dataclasses, and it pickles its model."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from darts import TimeSeries
@@ -12,6 +14,7 @@ from tests.projects.runs import assert_as_one_process, assert_as_stock, each_str
 
 def forecast(ranks, dropout=0.0):
     series = [TimeSeries.from_values(values) for values in np.random.default_rng(0).normal(size=(5, 17))]
+    Path("darts").mkdir(exist_ok=True)  # or the ranks race to make it
     model = TCNModel(
         input_chunk_length=8,
         output_chunk_length=2,

@@ -48,9 +48,9 @@ def _kinds_for(error: BaseException, namespace: Namespace, spawning: bool) -> Ki
     cause: BaseException | None = error
     while isinstance(cause, CheckpointError):  # Lightning lets the error of torch or of the file system through
         cause = cause.__cause__
-    if cause is None and isinstance(error, DamagedCheckpointError):  # found before torch could stumble over it
-        return (UnpicklingError,)
-    return tuple(kind for kind in (*_FROM_FILES, *_FROM_PICKLING) if isinstance(cause, kind))[:1]
+    met = tuple(kind for kind in (*_FROM_FILES, *_FROM_PICKLING) if isinstance(cause, kind))[:1]
+    # We find most damage before torch can stumble over it.
+    return met or (UnpicklingError,) * isinstance(error, DamagedCheckpointError)
 
 
 @cache

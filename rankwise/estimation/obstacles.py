@@ -1,5 +1,6 @@
 """Why recomputing blocks, or taking a batch in parts, would change what a loop computes."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ from rankwise.data.inspection import length_of
 from rankwise.estimation.recording import Trace
 from rankwise.strategies.fsdp.policies import repeated_blocks
 
-_SUM_REDUCTION = 2
 _GIVE_GLOBAL_BATCH = "Pass global_batch_size= in its place"
 
 
@@ -38,15 +38,10 @@ def _stateful_layer(modules: Sequence[nn.Module], updated: Collection[Tensor]) -
     )
 
 
-def in_loss(loss: Tensor, labels: Tensor | None, *, is_divided: bool) -> str | None:
-    """For a loss without ``mean_over``, which is taken for a mean over rows. ``is_divided`` as by a Trainer."""
+def in_labels(labels: Tensor | None) -> str | None:
+    """For a loss without ``mean_over``."""
     if Labels.of(labels).ignored:
         return "the loss is a mean over the labels other than -100. Give their number as mean_over"
-    node = loss.grad_fn
-    if node is not None and is_divided and node.name().startswith("Div"):
-        node = node.next_functions[0][0]
-    if node is not None and (node.name().startswith("Sum") or getattr(node, "_saved_reduction", 0) == _SUM_REDUCTION):
-        return "the loss is a sum, and only means can be joined"
     return None
 
 
@@ -72,4 +67,9 @@ def between(whole: Trace, part: Trace) -> str | None:
     large, small = whole.timeline.products, part.timeline.products
     if len(large) == len(small) and any(a[0] != b[0] and a[1] != b[1] for a, b in zip(large, small, strict=True)):
         return "the step compares the rows of a batch with each other"
+    if len(whole.terms) != len(part.terms) or not all(map(math.isclose, whole.terms, part.terms)):
+        return (
+            "the loss is not a mean over rows, but a sum, a function of a mean, or a mean over a mask or weights. "
+            "If it is a mean, give what it divides by as mean_over"
+        )
     return None

@@ -70,6 +70,8 @@ class Trace:
     is_plain_loop: bool = True
     against_recomputing: str | None = None
     against_splitting: str | None = None
+    terms: Sequence[float] = ()
+    """Of a loss without ``mean_over``. They are the same for any number of rows if it is their mean."""
     notes: Sequence[str] = ()
 
 

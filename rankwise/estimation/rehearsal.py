@@ -24,6 +24,7 @@ from rankwise.containers import tensors_in
 from rankwise.errors import ConfigurationError
 from rankwise.estimation import obstacles
 from rankwise.estimation.job import Job, Variation
+from rankwise.estimation.loss_terms import terms_of
 from rankwise.estimation.optimizer_step import trace_optimizers
 from rankwise.estimation.recording import Recorder, Trace, Weight
 from rankwise.estimation.weightless import Untraceable, Weightless
@@ -119,9 +120,12 @@ class Rehearsal(Strategy):
             trace = replace(trace, untraced=failure or f"the optimizer's step fails: {_described(error)}")
         return replace(trace, notes=list(self.mode.notes))
 
+    @property
+    def _loader(self) -> object:
+        return getattr(self._seen.trainer, "train_dataloader", self._seen.loader)
+
     def _with_loop(self, trace: Trace) -> Trace:
-        seen, workload, options = self._seen, self.workload, self.plan.options
-        loader = getattr(seen.trainer, "train_dataloader", seen.loader)
+        seen, workload, options, loader = self._seen, self.workload, self.plan.options, self._loader
         size = getattr(loader, "batch_size", None)
         step_rows = options.global_batch_size or (size and size * self.world_size * (workload.accumulation or 1))
         updated = {each for each, version in seen.versions.items() if each._version != version}
@@ -140,6 +144,7 @@ class Rehearsal(Strategy):
             is_plain_loop=seen.trainer is None,
             against_recomputing=obstacles.to_recomputing(seen.modules, updated),
             against_splitting=against_splitting,
+            terms=seen.terms,
         )
 
     # Taking models.
@@ -178,7 +183,7 @@ class Rehearsal(Strategy):
         seen.modules.append(module)
         seen.optimizers += self.optimizers
         for optimizer in self.optimizers:
-            optimizer.register_step_pre_hook(lambda *_: self._end() if seen.recorder is None else None)
+            optimizer.register_step_pre_hook(self._before_own_step)
         if any(isinstance(each, nn.RNNBase) for each in module.modules()):
             self.mode.note("Recurrent layers were traced step by step. The workspace of their fused kernels differs.")
         if not self.workload.training and self.workload.accumulation is not None:  # a Trainer that only evaluates
@@ -253,7 +258,10 @@ class Rehearsal(Strategy):
     def run_backward(self, loss: Tensor, differentiate: Callable[[Tensor], None]) -> None:
         seen, is_automatic = self._seen, not self.workload.user_calls_backward
         if not seen.has_counts:
-            seen.objection = obstacles.in_loss(loss, self.feed.labels, is_divided=is_automatic)
+            seen.objection = obstacles.in_labels(self.feed.labels)
+            divisor = getattr(seen.trainer, "accumulate_grad_batches", 1)
+            rows = seen.rows or getattr(self._loader, "batch_size", None) or 0
+            seen.terms += terms_of(loss, divisor / (float(self.stepper._loss_weight) or 1), rows)
         differentiate(loss)
         seen.accumulates |= not self.syncing
         if is_automatic and seen.accumulates:
@@ -265,6 +273,11 @@ class Rehearsal(Strategy):
         if self._seen.stepped.issuperset(self._seen.optimizers):
             self._end()
         return loss
+
+    def _before_own_step(self, *_: object) -> None:
+        if self._seen.recorder is None:
+            self._seen.objection = "the loop calls optimizer.step() itself. Call strategy.step(optimizer)"
+            self._end()
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         """What that takes depends on the engine."""
@@ -299,6 +312,7 @@ class _Observations:
         self.batch = 0
         self.rows: int | None = None
         self.schedule: list[object] = []
+        self.terms: list[float] = []
         self.objection: str | None = None
         """Why smaller batches would change the result."""
 

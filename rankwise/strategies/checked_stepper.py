@@ -61,11 +61,17 @@ class CheckedStepper(Stepper):
 
     def note_optimizer_step(self, *_: object) -> None:
         """A loop that calls ``optimizer.step()`` itself has ended the step too, and is checked after the epoch."""
+        micro_batch = self._engine.feed.micro_batch
+        if not self._is_updating and micro_batch is not None and micro_batch.index + 1 < micro_batch.count:
+            raise ConfigurationError(
+                f"optimizer.step() was called after {micro_batch.index + 1} of the {micro_batch.count} batches that "
+                "global_batch_size puts into this step. Call strategy.step(optimizer), which waits for the last."
+            )
         if self._is_updating or not self._weights.has_open_step:
             return
         self._step = self._steps_so_far() + 1
         self._engine.timer.end_step()
-        if self._engine.feed.micro_batch is None:  # else global_batch_size says where a step ends
+        if micro_batch is None:  # else global_batch_size says where a step ends
             self._weights.end_step()
 
     def adopt_changes(self, optimizers: Iterable[Optimizer]) -> None:

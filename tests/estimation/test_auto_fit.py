@@ -86,16 +86,56 @@ def small_loop(strategy, kind):
     for inputs, _ in strategy.shard(problem.make_loader()):
         outputs = model(inputs).flatten(1)
         losses = outputs @ outputs.T if kind == "compares" else outputs
-        strategy.backward(losses.sum() if kind == "sum" else losses.mean())
-        strategy.step(optimizer)
+        loss = losses.sum() if kind == "sum" else losses.mean()
+        loss.backward() if kind == "backward" else strategy.backward(loss)
+        optimizer.step() if kind == "optimizer.step" else strategy.step(optimizer)
         if kind == "scheduler":
             scheduler.step()
 
 
-@pytest.mark.parametrize("kind", ["statistics", "compares", "sum", "scheduler"])
+@pytest.mark.parametrize("kind", ["statistics", "compares", "sum", "scheduler", "backward", "optimizer.step"])
 def test_batches_are_not_divided_where_the_result_would_change(kind):
     with pytest.raises(rankwise.ConfigurationError, match=f"no smaller batches: .*{kind}"):
         rankwise.connect(**FLAGS, memory_limit="100KiB").launch(small_loop, kind)
+
+
+LOSSES = {
+    "mean and a penalty": lambda x, labels, weight: 0.5 * x.mean() + weight.norm() + 1e-3 * weight.square().sum(),
+    "mean of each row's sum": lambda x, labels, weight: x.sum((1, 2)).mean(),
+    "sum over the number of rows": lambda x, labels, weight: x.square().sum() / len(x),
+    "one label a row ignored": lambda x, labels, weight: cross_entropy(x, labels.masked_fill(labels == 0, -100)),
+    "padding ignored": lambda x, labels, weight: cross_entropy(x, labels.masked_fill(labels < 2, -100)),
+    "ignore_index": lambda x, labels, weight: cross_entropy(x, labels, ignore_index=1),
+    "class weights": lambda x, labels, weight: cross_entropy(x, labels, weight=torch.arange(3.0)),
+    "masked mean": lambda x, labels, weight: (x[..., 0] * (labels > 0)).sum() / (labels > 0).sum(),
+    "root of a mean": lambda x, labels, weight: x.square().mean().sqrt(),
+    "sum beside a mean": lambda x, labels, weight: x.mean() - 0.5 * x.square().sum(),
+    "sum over a constant": lambda x, labels, weight: x.square().sum() / 4,
+}
+
+
+def cross_entropy(scores, labels, **options):
+    return nn.functional.cross_entropy(scores.flatten(0, 1), labels.flatten(), **options)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_a_mean_over_rows_is_taken_in_parts(name):
+    def loss(model, batch):
+        return LOSSES[name](model(batch[0]), batch[1].long(), next(model.parameters()))
+
+    batch = torch.ones(4, 3, 512), torch.arange(3.0).repeat(4, 1)
+    flags = {"strategy": "auto_fit", "accelerator": "cpu", "devices": 2, "memory": "1KiB", "verbose": False}
+
+    error = rankwise.estimate(lambda: nn.Linear(512, 3), problem.make_optimizer, batch, loss, **flags).auto_fit_error
+
+    assert ("micro-batches of 1 row" if name in list(LOSSES)[:4] else "the loss is not a mean over rows") in error
+
+
+def test_a_step_of_the_loops_own_between_micro_batches_is_refused():
+    strategy = rankwise.connect(accelerator="cpu", devices=1, global_batch_size=8)
+
+    with pytest.raises(rankwise.ConfigurationError, match=r"optimizer.step\(\) was called after 1 of the 2 batches"):
+        strategy.launch(small_loop, "optimizer.step")
 
 
 def test_options_that_would_have_no_effect_are_refused():

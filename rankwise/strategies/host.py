@@ -15,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 from rankwise.accelerators import heap
 from rankwise.checkpoints import pretrained
 from rankwise.checkpoints.checksums import has_plain_values
-from rankwise.checkpoints.state import TrainingState
+from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
 from rankwise.plan import Plan
@@ -193,12 +193,18 @@ class ModelHost(Engine):
         found = pretrained.find_model([state.module for state in self.states] if module is None else [module])
         holder = next((model for model in self.models.held if found in model.module.modules()), None)
         with self.models.using(holder) if holder else nullcontext(), operation("save_pretrained", sealed=True):
-            if holder is None and self._kept_shards(found):
+            state = self.state if holder else self._released_state_of(found)
+            if state is None and self._kept_shards(found):
                 raise ConfigurationError(
                     f"save_pretrained() cannot write this {type(found).__name__}: a run has failed and left it in "
                     "shards. Build it again, and load a checkpoint."
                 )
-            pretrained.save(found, self.state if holder else None, self.context, path, options)
+            pretrained.save(found, state, self.context, path, options)
+
+    def _released_state_of(self, module: nn.Module) -> TrainingState | None:
+        """Of a model that split itself, and so has stayed in parts."""
+        states = (self.released_state(each.module) for each in self.states if module in each.module.modules())
+        return next((each for each in states if isinstance(each, PartitionedState)), None)
 
     def _kept_shards(self, module: nn.Module) -> bool:
         return self.needs.forward_communicates and any(

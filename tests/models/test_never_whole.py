@@ -13,6 +13,7 @@ import torch
 from peft import LoraConfig, PeftModel, PromptEncoderConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -20,7 +21,7 @@ import rankwise
 from rankwise import CheckpointError, ConfigurationError
 from rankwise.checkpoints import storage
 from rankwise.launchers.spawn import preload
-from rankwise.strategies import FSDP
+from rankwise.strategies import FSDP, ModelParallel
 from tests.checkpoints.runs import connect, flip_a_bit
 from tests.checkpoints.test_mapped_weights import backing
 from tests.flags import QUIET
@@ -185,6 +186,19 @@ def test_an_export_replaces_the_last_one_only_when_whole_and_has_the_master_weig
     assert sorted(os.listdir("export")) == ["config.json", "generation_config.json", "model.safetensors"]
     assert json.loads(Path("export/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
     exported = LlamaForCausalLM.from_pretrained("export")
+    torch.testing.assert_close(exported.state_dict(), llama().state_dict(), atol=0, rtol=0)
+
+
+def export_after_release(strategy):
+    strategy.setup(lambda: fully_shard(llama(), mesh=strategy.mesh["data_parallel"]), adamw)
+    strategy.detach()
+    strategy.save_pretrained("export")
+
+
+def test_a_model_that_split_itself_is_exported_after_training():
+    connect(ModelParallel(data_parallel=2), 2).launch(export_after_release)
+    exported = LlamaForCausalLM.from_pretrained("export")
+    assert exported.config.architectures == ["LlamaForCausalLM"]
     torch.testing.assert_close(exported.state_dict(), llama().state_dict(), atol=0, rtol=0)
 
 

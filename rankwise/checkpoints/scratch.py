@@ -26,6 +26,7 @@ from rankwise.containers import copy_to_cpu
 from rankwise.rank_zero import rank_zero_warn
 
 _SMALLEST_BYTES = 2**17
+_SPARE_BYTES = 2**24  # for a checkpoint's other entries
 _MOST_FILES = 10_000  # Linux allows a process 65,530 mappings
 _BYTES_BETWEEN_TRIMS = 2**25
 
@@ -61,10 +62,16 @@ def map_file(path: str, like: Tensor, *, shared: bool = False) -> Tensor:
 
 
 class Scratch:
-    """Leaves half of the disk's free space to checkpoints and logs. What does not fit goes into memory."""
+    """Leaves half of the disk's free space to checkpoints and logs. What does not fit goes into memory.
 
-    def __init__(self) -> None:
-        self._reserve = self._room = _free_bytes() // 2
+    Args:
+        leaving: The size of a checkpoint that may be written to the same disk. If it fits there now, it still will.
+    """
+
+    def __init__(self, *, leaving: int = 0) -> None:
+        free = _free_bytes()
+        self._reserve = max(free // 2, min(leaving + _SPARE_BYTES, free) if 0 < leaving <= free else 0)
+        self._room = free - self._reserve
         self._files = self._untrimmed = 0
         self._common: Path | None = None
         self.bytes_in_memory = 0
@@ -79,8 +86,8 @@ class Scratch:
         if self.bytes_in_memory >= 1e6 and failure is None:
             rank_zero_warn(
                 f"{self.bytes_in_memory / 1e6:.0f} MB of whole tensors are in a rank's own memory, because they could "
-                f"not be mapped from {tempfile.gettempdir()}. That needs Linux, and twice their size free: set TMPDIR "
-                "to a folder on a larger disk."
+                f"not be mapped from {tempfile.gettempdir()}. That needs Linux, and room for them and a checkpoint: "
+                "set TMPDIR to a folder on a larger disk."
             )
 
     def copy(self, tensor: Tensor, *, writable: bool = False) -> Tensor:

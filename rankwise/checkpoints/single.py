@@ -79,7 +79,8 @@ def _load_mapped(records: Archive, weights_only: bool | None) -> tuple[Any, list
 
 def _apart_from_file(scratch: Scratch, path: str, leaf: Any) -> Any:
     """Engines copy weights and moments. Hooks may keep the rest, and use it when the file has been overwritten."""
-    if is_plain(leaf) and not (leaf.ndim and path.partition(".")[0] in (layout.WEIGHTS, layout.OPTIMIZERS)):
+    is_engines = path.partition(".")[0] in (layout.WEIGHTS, layout.OPTIMIZERS) and "_extra_state" not in path
+    if is_plain(leaf) and not (leaf.ndim and is_engines):
         leaf.data = scratch.common_copy(leaf)
     return leaf
 

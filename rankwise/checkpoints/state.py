@@ -16,6 +16,8 @@ from rankwise.checkpoints.scratch import Scratch
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.errors import ConfigurationError
 
+_BYTES_WITH_ADAM = 12
+
 Moments = dict[str, Any]
 """One parameter's entry in ``optimizer.state``, such as ``{"step": ..., "exp_avg": ..., "exp_avg_sq": ...}``."""
 
@@ -41,6 +43,13 @@ class TrainingState:
     def dtype(self, parameter: Tensor) -> torch.dtype:
         """The parameter's dtype as the user made it, whatever the engine computes with. Never communicates."""
         return parameter.dtype
+
+    def checkpoint_bytes(self) -> int:
+        """About what a checkpoint takes, if the optimizer is like Adam. Never communicates."""
+        return sum(
+            self.shape(each).numel() * (_BYTES_WITH_ADAM if each.requires_grad else each.element_size())
+            for each in self.module.parameters()
+        )
 
     def groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         """The user's parameter groups: today's options, and the module's parameters under "params"."""
@@ -206,7 +215,7 @@ class PartitionedState(TrainingState):
         parameters = {id(parameter) for parameter in self.module.parameters()}
         gathered: dict[int, Tensor] = {}
         weights = {}
-        with Scratch() as scratch:
+        with Scratch(leaving=self.checkpoint_bytes()) as scratch:
             for name, value in entries.items():
                 if id(value) in parameters and id(value) not in gathered:
                     gathered[id(value)] = (scratch.copy if keep else _withheld)(self.read_weight(value))
@@ -240,7 +249,7 @@ class PartitionedState(TrainingState):
 
     def optimizer_state(self, optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
         state, groups, index = {}, [], 0
-        with Scratch() as scratch:
+        with Scratch(leaving=self.checkpoint_bytes()) as scratch:
             for group in self.groups(optimizer):
                 groups.append(group | {"params": list(range(index, index + len(group["params"])))})
                 for parameter in group["params"]:

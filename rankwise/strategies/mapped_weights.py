@@ -14,12 +14,14 @@ from rankwise.containers import copy_to_cpu
 
 
 @contextmanager
-def weights_on_cpu(collective: Collective, *, mapped: bool = True) -> Iterator[Callable[[Tensor], Tensor]]:
+def weights_on_cpu(
+    collective: Collective, *, mapped: bool = True, leaving: int = 0
+) -> Iterator[Callable[[Tensor], Tensor]]:
     """Gives a function that copies a tensor which is the same on every rank. With ``mapped``, all is collective."""
     if not mapped:
         yield copy_to_cpu
         return
-    with Scratch() as scratch:
+    with Scratch(leaving=leaving) as scratch:
         if collective.size == 1:  # its group may have ended
             yield scratch.copy
             return

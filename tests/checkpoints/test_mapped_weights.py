@@ -113,6 +113,30 @@ def test_what_would_crowd_the_disk_goes_into_memory_with_a_warning():
     assert warning.startswith("3 MB of whole tensors")
 
 
+def on_a_disk_for_one_checkpoint_and_a_half(strategy):
+    def disk_usage(_):
+        files = re.findall(r"^(\w+)-(\w+) .*/temporary/", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        return mock.Mock(free=size * 3 // 2 - sum(int(end, 16) - int(start, 16) for start, end in files))
+
+    size = 12 * LAYERS * WIDTH**2
+    model, optimizer = strategy.setup(Wide, lambda module: torch.optim.Adam(module.parameters()))
+    strategy.backward(model(INPUTS))
+    strategy.step(optimizer)
+    with mock.patch.object(scratch.shutil, "disk_usage", disk_usage), mock.patch.object(scratch, "_SPARE_BYTES", 0):
+        with mock.patch.object(tempfile, "tempdir", "temporary"), pytest.warns(match="TMPDIR"):
+            gathered = strategy.state.weights(), strategy.state.optimizer_state(optimizer)
+            while_saving = disk_usage(gathered).free
+            del gathered
+            strategy.detach()
+        return while_saving / size, disk_usage(None).free / size
+
+
+def test_temporary_files_leave_room_for_the_checkpoint():
+    Path("temporary").mkdir()
+    shares = connect("fsdp", 1).launch(on_a_disk_for_one_checkpoint_and_a_half)
+    assert all(1 <= share < 1.2 for share in shares)
+
+
 def fit_save_test_and_fit_again(strategy):
     module, losses = Wide(), []
     for name in ("once.ckpt", "twice.ckpt"):

@@ -227,7 +227,8 @@ class ZeroRun:
             return TrainingState(module)
         if communicate and not whole_moments:
             return ZeroState(module, proxy)
+        state = TrainingState(module, [proxy.optimizer])
         if communicate:
-            with weights_on_cpu(self._collective) as keep:
+            with weights_on_cpu(self._collective, leaving=state.checkpoint_bytes()) as keep:
                 proxy.hand_back_moments(keep)
-        return TrainingState(module, [proxy.optimizer])
+        return state

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from rankwise.checkpoints.state import Moments, PartitionedState, group_of, place_moments
+from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState, group_of, place_moments
 from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
 from rankwise.strategies.fsdp.model import ShardedModel
@@ -76,10 +76,10 @@ class ShardedState(PartitionedState):
         optimizer.state[parameter] = {key: map_tensors(partial(place, key), value) for key, value in moments.items()}
 
 
-def gather_moments(optimizers: Sequence[Optimizer], collective: Collective) -> None:
+def gather_moments(state: TrainingState, collective: Collective) -> None:
     """Collective, once the model was handed back: make its optimizers' state whole too."""
-    with weights_on_cpu(collective) as keep:
-        for optimizer in optimizers:
+    with weights_on_cpu(collective, leaving=state.checkpoint_bytes()) as keep:
+        for optimizer in state.optimizers:
             for parameter in parameters_of(optimizer):
                 if moments := optimizer.state.get(parameter):
                     optimizer.state[parameter] = map_tensors(lambda moment: keep(whole(moment)), moments)

@@ -306,8 +306,9 @@ class FSDP(MeshStrategy):
             if storage.is_sharded(self.context):
                 self.state = ShardedState(self.module, self.optimizers)
             else:
-                gather_moments(self.optimizers, self.collective)
-                self.state = TrainingState(self.module, self.optimizers)
+                state = TrainingState(self.module, self.optimizers)
+                gather_moments(state, self.collective)
+                self.state = state
         del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._replicated
         del self._first_gradients
 

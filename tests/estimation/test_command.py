@@ -43,6 +43,23 @@ def test_an_example_is_traced_and_writes_nothing(estimate, name):
     assert not list(Path().iterdir())
 
 
+def test_a_function_that_fabric_launches_is_traced(estimate):
+    Path("script.py").write_text(
+        "import lightning, torch\n"
+        "def train(fabric):\n"
+        "    model = torch.nn.Linear(8, 4)\n"
+        "    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))\n"
+        "    fabric.backward(model(torch.ones(2, 8)).mean())\n"
+        "    optimizer.step()\n"
+        "lightning.Fabric(devices=2).launch(train)\n"
+    )
+
+    status, report = estimate("script.py", "--memory", "1GiB")
+
+    assert status == 0, report
+    assert (report["devices"], report["strategies"]["ddp"]["gradients"]) == (2, 4 * 36)
+
+
 def test_a_pretrained_model_needs_only_its_config(estimate):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     Path("config.json").write_text(
@@ -61,7 +78,11 @@ def test_a_pretrained_model_needs_only_its_config(estimate):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("print('hello')", "ended without training"), ("open('absent.txt')", "FileNotFoundError")],
+    [
+        ("print('hello')", "ended without training"),
+        ("open('absent.txt')", "FileNotFoundError"),
+        ("import lightning; lightning.Fabric(devices=2).launch()", "fabric.launch(train)"),
+    ],
 )
 def test_a_script_that_does_not_train_is_an_error(estimate, source, message):
     Path("script.py").write_text(source)

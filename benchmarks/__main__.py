@@ -17,7 +17,7 @@ SHARDED = {"fsdp": ["hand-written", "rankwise"], "deepspeed_stage_3": ["hand-wri
 
 
 def steps(args: argparse.Namespace, targets: Targets) -> str:
-    samples = running.step_times("ddp", args.only or list(TRAINER_TARGETS), args.rounds)
+    samples = running.step_times("brief" if args.brief else "ddp", args.only or list(TRAINER_TARGETS), args.rounds)
     chart(samples, args.chart)
     for workload, column in samples.items():
         targets.add(f"Trainer, {workload}", column, "rankwise Trainer", ["Lightning"], TRAINER_TARGETS[workload])
@@ -129,6 +129,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all but gpu)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", action="append", choices=TRAINER_TARGETS, help="a workload for steps and nodes")
+    parser.add_argument("--brief", action="store_true", help="in steps, only the contenders that a target names")
     parser.add_argument("--chart", type=Path, default=Path("runs/performance.png"))
     parser.add_argument("--cards", type=int, help="how many GPUs the gpu part uses (default: all)")
     parser.add_argument("--workload", choices=["gpt2", "rehearsal"], default="gpt2", help="the gpu part's model")

@@ -216,3 +216,11 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
     "nodes": {name: LIGHTNING[name] for name in ("Lightning", "rankwise Trainer")},
     "gpu": LIGHTNING,
 }
+_BESIDE_THE_TARGETS = {
+    "no communication",
+    "Lightning, fused=True",
+    "rankwise Trainer, fused_optimizer=False",
+    "rankwise Trainer, shared_memory=False",
+    "hand-written DDP, fused=True, bucket views",
+}
+GROUPS["brief"] = {name: each for name, each in GROUPS["ddp"].items() if name not in _BESIDE_THE_TARGETS}

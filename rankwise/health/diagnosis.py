@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG
 from rankwise.diagnostics.causes import Cause
@@ -49,7 +50,6 @@ class JobState:
 
     def waits(self) -> dict[int, float]:
         """The ranks that wait for others, and for how long."""
-        lowest = _lowest_counts(self.statuses.values())
         awaits_only_silent = all(status.finished or rank in self.silent for rank, status in self.statuses.items())
         waits = {}
         for rank, status in self.statuses.items():
@@ -57,8 +57,14 @@ class JobState:
                 waits[rank] = min(self.silent.values(), default=0) if awaits_only_silent else 0
             elif rank not in self.silent:
                 # After an asynchronous collective, a rank may stand still on any line that needs its result.
-                waits[rank] = status.still if _is_ahead(status, lowest, groups_only=True) else status.blocked
+                is_held = status.still != status.blocked and _is_ahead(status, self._lowest, groups_only=True)
+                waits[rank] = status.still if is_held else status.blocked
         return {rank: seconds for rank, seconds in waits.items() if seconds > 0}
+
+    @cached_property
+    def _lowest(self) -> dict[str, int]:
+        """Made on demand, because a pass over all counts of a thousand ranks is most of a review's work."""
+        return _lowest_counts(self.statuses.values())
 
     def timed_waits(self, waits: Mapping[int, float]) -> list[float]:
         """The seconds that count against the timeout. Some waits are only reported, as long as every rank answers."""

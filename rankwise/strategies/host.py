@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -60,7 +60,9 @@ class ModelHost(Engine):
             if self.plan.sync_batchnorm and workload.training and self.world_size > 1:
                 group = self.context.data_parallel if self.uses_mesh else self.collective
                 undo.enter_context(synchronised_batch_norm(module, group))
-            with operation("model set-up"):
+            # Sharding frees one whole layer after another, and glibc would keep them all.
+            sizes = (each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+            with operation("model set-up"), heap.kept_small() if self._is_large_on_cpu(sizes) else nullcontext():
                 if self.plan.options.check_replicas:
                     compare_structure(self.replica_group, module)
                 self.prepare(module, lambda: self._checked(make_optimizers()))
@@ -75,9 +77,10 @@ class ModelHost(Engine):
 
     @property
     def _shards_large_model_on_cpu(self) -> bool:
-        if not (self.needs.forward_communicates and self.device.type == "cpu"):
-            return False
-        return sum(self.state.shape(each).numel() for each in self.module.parameters()) >= _LARGE_MODEL
+        return self._is_large_on_cpu(self.state.shape(each).numel() for each in self.module.parameters())
+
+    def _is_large_on_cpu(self, sizes: Iterable[int]) -> bool:
+        return self.needs.forward_communicates and self.device.type == "cpu" and sum(sizes) >= _LARGE_MODEL
 
     def _notice_own_calls(self, optimizer: Optimizer, undo: ExitStack) -> None:
         """Of ``loss.backward()`` and ``optimizer.step()``."""

@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install environments demo test test-programs lint test-horovod test-xla test-slurm test-oldest \
+.PHONY: install environments demo test test-programs test-optional lint test-horovod test-xla test-slurm test-oldest \
 	test-wheel test-gpu test-stand-in test-torch-releases test-ray test-spark test-projects bench bench-gpu docs
 
 install: $(INSTALLED)
@@ -35,6 +35,9 @@ test: install
 
 test-programs: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(PROGRAMS) $(ARGS)
+
+test-optional: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "optional and not (gpu or ray or spark)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

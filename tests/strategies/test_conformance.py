@@ -27,7 +27,7 @@ def distinct_names():
 
 def checks_for(name):
     """All of them, except where a name changes one thing about another that runs all."""
-    if name == "deepspeed" or name.startswith(("ddp_fork", "ddp_find_unused")):
+    if name == "deepspeed" or name.startswith("ddp_fork") or "find_unused" in name:
         return ["same weights", "unused parameters"]
     if name.startswith("deepspeed") and name.endswith("offload"):
         return ["clipping by norm", "unused parameters", "checkpoint round trip"]

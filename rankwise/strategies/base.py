@@ -101,6 +101,7 @@ class Strategy(ModelHost):
         return self.timer.timings()
 
     def barrier(self) -> None:
+        """Wait until every rank has called this."""
         self.collective.barrier()
 
     def reduce(self, value: T, op: str = "mean") -> T:

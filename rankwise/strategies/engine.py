@@ -52,6 +52,7 @@ class Engine:
     """The defaults are plain data parallelism: whole replicas, whose gradients are averaged after backward."""
 
     needs: Needs = Needs()
+    """What this strategy requires and can do."""
     given_options: Mapping[str, Any] = {}
     _plan: Plan | None = None
     provides_optimizer = False
@@ -86,6 +87,7 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
+        """What was decided for this job, and why."""
         if self._plan is None:
             raise ConfigurationError(
                 f"This {type(self).__name__} has no plan yet. Pass it to rankwise.connect() or to a Trainer."
@@ -134,6 +136,7 @@ class Engine:
 
     @property
     def device(self) -> torch.device:
+        """This rank's device."""
         return self.context.device
 
     @device.setter
@@ -154,6 +157,7 @@ class Engine:
 
     @property
     def rank(self) -> int:
+        """This process's number in the job, from 0."""
         return self.context.rank
 
     @property
@@ -163,18 +167,22 @@ class Engine:
 
     @property
     def local_rank(self) -> int:
+        """This process's number on its node, from 0."""
         return self.topology.local_rank
 
     @property
     def node_rank(self) -> int:
+        """This node's number, from 0."""
         return self.topology.node_rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks on all nodes."""
         return self.topology.world_size
 
     @property
     def is_rank_zero(self) -> bool:
+        """True on one rank of the job: the one to print and write files."""
         return self.topology.rank == 0
 
     @property
@@ -211,6 +219,7 @@ class Engine:
         return {}
 
     def make_launcher(self) -> Launcher:
+        """What starts the ranks. By default, the launcher that the plan names."""
         return launcher_named(self.plan.launcher)
 
     def find_seat(self, seat: Rendezvous) -> Rendezvous:
@@ -292,6 +301,7 @@ class Engine:
         replicas.average_gradients(self.collective, parameters)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
+        """Divide the loss scale, if there is one, out of the optimizer's gradients."""
         if self.scaler is not None:
             self.gradients.unscale(optimizer, self.scaler)
 

@@ -29,7 +29,7 @@ _TIMED_OUT = re.compile(r"timed? ?out|waited", re.IGNORECASE)
 
 class Hub:
     def __init__(self, listener: socket.socket, limits: Limits, address: str) -> None:
-        self.limits = limits
+        self.limits = self._reviewed_under = limits
         self.port: int = listener.getsockname()[1]
         self.token = secrets.token_hex(16)
         self._listener, self._address = private(listener), address
@@ -198,6 +198,9 @@ class Hub:
     def _review(self) -> None:
         if self._candidates or (self._cause is not None and (self._cause.fatal or not self._recovered)):
             return
+        if self.limits != self._reviewed_under:  # the last heartbeats may tell of waits that an earlier launch allowed
+            self._reviewed_under = self.limits
+            self._statuses = {rank: replace(each, still=0, idle=0, blocked=0) for rank, each in self._statuses.items()}
         job = self._job_state()
         if (cause := diagnosis.verdict(job, self.limits)) is not None:
             self._conclude(cause)

@@ -279,6 +279,22 @@ def test_traffic_grows_no_faster_than_the_number_of_ranks(hub_for):
     assert many < 1.15 * few
 
 
+def test_a_shorter_timeout_is_not_held_against_a_wait_of_the_launch_before(hub_for):
+    hub, ranks = hub_for(2)
+    ranks[1].send({"status": asdict(Status())})
+    ranks[0].send({"status": asdict(Status(blocked=100, still=100, operation="rendezvous"))})
+    assert ranks[0].receive() == ranks[1].receive() == [{}]
+
+    hub.limits = Limits(timeout=60, report_after=5, world_size=2)
+    for _ in range(8):  # long enough for the hub to review the job
+        time.sleep(0.2)
+        ranks[1].send({"status": asdict(Status())})
+        assert ranks[1].receive() == [{}]
+
+    ranks[0].send({"status": asdict(Status(blocked=70, still=70, operation="barrier"))})
+    assert "rank 0 waited" in ranks[1].receive()[0]["cause"]["summary"]
+
+
 @pytest.mark.parametrize("noise", [b"GET / HTTP/1.0\n", b'{"token": "wrong", "rank": 0}\n', b"[1]\n", b"\xff\n"])
 def test_a_stray_connection_is_dropped_and_harms_nothing(hub_for, noise):
     hub, ranks = hub_for(2)

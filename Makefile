@@ -4,7 +4,8 @@ WORKERS ?= 2
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 # The slower half of the tests, which train whole programs from end to end.
-PROGRAMS := tests/strategies/test_conformance.py tests/test_docs.py tests/examples tests/models tests/testing tests/verify
+PROGRAMS := tests/strategies/test_conformance.py tests/test_docs.py tests/examples tests/models tests/testing tests/verify \
+	tests/cli/test_programs.py tests/launchers/test_script.py tests/lightning/test_ecosystem.py
 export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, which should not each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

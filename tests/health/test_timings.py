@@ -159,7 +159,8 @@ def test_a_plain_loop_names_a_slow_rank_during_the_run(name, capfd):
     timings = strategy.launch(loop_with_a_slow_rank, in_backward=name in ("ddp", "fsdp"))
 
     assert capfd.readouterr().err.count(NAMED) == 1
-    assert timings["samples"] == 2 * timings["steps"] * BATCH
+    readers = 1 if name == "ddp2" else 2  # its two ranks share one batch
+    assert timings["samples"] == readers * timings["steps"] * BATCH
     assert timings["slow_ranks"] == strategy.timings()["slow_ranks"] == [1]
     assert timings["ranks"][0]["waiting"] > timings["ranks"][1]["waiting"]
 

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _OPERATIONS = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max", "product": "product"}
 _FOLDS: dict[str, Any] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax, "product": torch.prod}
-_COMBINE: dict[str, Callable[..., Tensor]] = {
+COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "min": torch.minimum,
     "max": torch.maximum,
@@ -294,7 +294,7 @@ class Collective(ABC):
         for distance in (2**power for power in range((self.size - 1).bit_length())):
             received = self._shift(tensor, distance)
             if may_count_twice or self.rank + distance < self.size:
-                _COMBINE[op](tensor, received, out=tensor)
+                COMBINE[op](tensor, received, out=tensor)
         if not may_count_twice:  # each rank holds the total from itself upwards
             self._broadcast(tensor, 0)
 

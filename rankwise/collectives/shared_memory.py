@@ -8,20 +8,14 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from rankwise.collectives.base import Collective
+from rankwise.collectives.base import COMBINE, Collective
 from rankwise.collectives.segment import Segment
 from rankwise.errors import RankwiseError
 
 _MAX_SLOT_BYTES = 2**20  # small enough to stay in cache between its writer and its readers
 _MAX_TOTAL_BYTES = 64 * 2**20
 _HEADER_BYTES = 64
-_COMBINE: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "product": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-}
-_KINDS = {kind: number for number, kind in enumerate((*_COMBINE, "gather", "scatter", "broadcast"))}
+_KINDS = {kind: number for number, kind in enumerate((*COMBINE, "gather", "scatter", "broadcast"))}
 _DTYPES = {dtype: crc32(str(dtype).encode()) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DIRECT_BELOW_BYTES = 2**15
 
@@ -59,7 +53,7 @@ class SharedMemory:
 
     def all_reduce(self, tensor: Tensor, op: str, *, tag: int = 0, divisor: int = 1) -> None:
         """Reduce a contiguous tensor in place. Each rank's part is divided by ``divisor`` on the way in."""
-        combine = _COMBINE[op]
+        combine = COMBINE[op]
         for part, slots in self._rounds(self._parts(tensor)):
             _divide(part, divisor, slots[self._rank])
             self._meet(tag, op, tensor)

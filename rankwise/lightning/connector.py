@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from rankwise.clusters.local import Unplaced
 from rankwise.clusters.ray import is_train_worker
@@ -17,7 +17,7 @@ from rankwise.lightning.environment import ClusterView
 from rankwise.lightning.internals.checkpoints.ray_train import pass_prepare_trainer
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.stock_strategies import is_foreign, translate_strategy
-from rankwise.lightning.internals.stock_types import Accelerator, StockConnector
+from rankwise.lightning.internals.stock_types import Accelerator, CheckpointIO, ClusterEnvironment, StockConnector
 from rankwise.lightning.precision import PrecisionBridge
 from rankwise.lightning.translation.accelerators import translate_accelerator
 from rankwise.lightning.translation.choices import Choices, shown
@@ -45,13 +45,8 @@ class Connector:
     def __init__(
         self, namespace: Namespace, flags: Mapping[str, Any], options: Mapping[str, Any], overrides: Mapping[str, Any]
     ) -> None:
-        choices = _collect(namespace, flags, options, overrides)
-        precision, environment = choices.get("precision"), choices.get("cluster")
-        checkpoint_io = choices.values.pop("checkpoint_io", None)
-        accelerator = translate_accelerator(namespace, choices)
-        translate_cluster(namespace, choices)
-        core, late_plan = _connect(choices.values | {"precision": translate_precision(namespace, precision)})
-        check_precision(precision, core)
+        connection = connect_choices(namespace, _collect(namespace, flags, options, overrides))
+        core, late_plan, precision, accelerator, environment, checkpoint_io = connection
         if isinstance(precision, namespace.module("plugins").BitsandbytesPrecision) and core.device.type != "cuda":
             raise ConfigurationError(
                 f"{shown(precision)} needs CUDA GPUs, and the accelerator is {core.plan.accelerator!r}. "
@@ -83,6 +78,27 @@ class Connector:
     @property
     def precision_plugin(self) -> PrecisionBridge:
         return self.strategy.precision_plugin
+
+
+class Connection(NamedTuple):
+    """A bound strategy, and those of Lightning's objects that the user gave for it."""
+
+    core: Strategy
+    late_plan: Callable[[], Plan] | None
+    precision: Any
+    accelerator: Accelerator | None
+    environment: ClusterEnvironment | None
+    checkpoint_io: CheckpointIO | None
+
+
+def connect_choices(namespace: Namespace, choices: Choices) -> Connection:
+    precision, environment = choices.get("precision"), choices.get("cluster")
+    checkpoint_io = choices.values.pop("checkpoint_io", None)
+    accelerator = translate_accelerator(namespace, choices)
+    translate_cluster(namespace, choices)
+    core, late_plan = _connect(choices.values | {"precision": translate_precision(namespace, precision)})
+    check_precision(precision, core)
+    return Connection(core, late_plan, precision, accelerator, environment, checkpoint_io)
 
 
 def _connect(arguments: dict[str, Any]) -> tuple[Strategy, Callable[[], Plan] | None]:

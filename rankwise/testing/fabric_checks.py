@@ -12,7 +12,7 @@ from torch import nn
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.lightning.fabric.bridge import FabricBridge
 from rankwise.lightning.fabric.fabric import Fabric
-from rankwise.testing.problem import Recipe, Reference, Weights, difference
+from rankwise.testing.problem import Recipe, Reference, Weights, difference, worst_rank
 from rankwise.testing.subject import Subject
 
 
@@ -45,7 +45,7 @@ def _use_collectives(fabric: Fabric) -> list[dict[str, Any]]:
 def training(subject: Subject, **changes: Any) -> float:
     recipe = subject.recipe(**changes)
     start, ends = _launch(subject, _train_once, recipe)
-    return _worst_rank(ends, Reference(recipe, start).epoch())
+    return worst_rank(ends, Reference(recipe, start).epoch().weights())
 
 
 def _train_once(fabric: Fabric, recipe: Recipe) -> tuple[Weights, list[Weights]]:
@@ -61,7 +61,7 @@ def checkpoint(subject: Subject) -> float:
         difference(saved["model"], reference.weights(), "the checkpoint's model"),
         difference(saved["optimizer"], reference.optimizer.state_dict(), "the checkpoint's optimizer"),
     )
-    return max(in_file, _worst_rank(ends, reference.epoch()))
+    return max(in_file, worst_rank(ends, reference.epoch().weights()))
 
 
 def _save_and_resume(fabric: Fabric, recipe: Recipe, path: Path) -> tuple[Weights, list[Weights]]:
@@ -142,7 +142,3 @@ def _launch(subject: Subject, function: Callable[..., Any], *args: object) -> An
 
 def _of_all_ranks(fabric: Fabric, value: object) -> list[Any]:
     return cast(FabricBridge, fabric.strategy).core.gather_objects(map_tensors(copy_to_cpu, value))
-
-
-def _worst_rank(ends: list[Weights], reference: Reference) -> float:
-    return max(difference(end, reference.weights(), f"rank {rank}'s weights") for rank, end in enumerate(ends))

@@ -10,7 +10,7 @@ import torch
 
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import Strategy
-from rankwise.testing.problem import Recipe, Reference, Weights, difference
+from rankwise.testing.problem import Recipe, Reference, Weights, difference, worst_rank
 from rankwise.testing.subject import Subject, file_difference
 
 
@@ -49,7 +49,7 @@ def _use_collectives(strategy: Strategy) -> list[dict[str, Any]]:
 def training(subject: Subject, **changes: Any) -> float:
     recipe = subject.recipe(**changes)
     start, ends = subject.connect().launch(_train_once, recipe)
-    return _worst_rank(ends, Reference(recipe, start).epoch().weights())
+    return worst_rank(ends, Reference(recipe, start).epoch().weights())
 
 
 def _train_once(strategy: Strategy, recipe: Recipe) -> tuple[Weights, list[Weights]]:
@@ -63,7 +63,7 @@ def checkpoint(subject: Subject) -> float:
     recipe, path = subject.recipe(adam=True), subject.folder / "plain.ckpt"
     start, ends = subject.connect().launch(_save_and_resume, recipe, path)
     reference = Reference(recipe, start).epoch()
-    return max(file_difference(path, reference), _worst_rank(ends, reference.epoch().weights()))
+    return max(file_difference(path, reference), worst_rank(ends, reference.epoch().weights()))
 
 
 def _save_and_resume(strategy: Strategy, recipe: Recipe, path: Path) -> tuple[Weights, list[Weights]]:
@@ -129,7 +129,3 @@ class _Run:
 
 def _on_cpu(value: object) -> Any:
     return map_tensors(copy_to_cpu, value)
-
-
-def _worst_rank(ends: list[Weights], expected: Weights) -> float:
-    return max(difference(end, expected, f"rank {rank}'s weights") for rank, end in enumerate(ends))

@@ -111,6 +111,10 @@ class Reference:
         return self.network.loss(list(self._recipe.rows().tensors)).item()
 
 
+def worst_rank(ends: list[Weights], expected: Weights) -> float:
+    return max(difference(end, expected, f"rank {rank}'s weights") for rank, end in enumerate(ends))
+
+
 def difference(found: Any, expected: Any, where: str = "the result") -> float:
     """The largest difference between two nests of tensors and numbers. Raises where their structure differs."""
     if isinstance(expected, Mapping):

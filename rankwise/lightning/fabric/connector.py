@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rankwise.lightning.connector import _collect, _connect, _pass_through
+from rankwise.lightning.connector import _collect, _pass_through, connect_choices
 from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.fabric.bridge import FabricBridge, bridge_for
 from rankwise.lightning.internals.fabric.namespace import FabricNamespace
 from rankwise.lightning.internals.stock_strategies import is_foreign
-from rankwise.lightning.translation.accelerators import translate_accelerator
-from rankwise.lightning.translation.clusters import translate_cluster
 from rankwise.lightning.translation.plugins import as_list
-from rankwise.lightning.translation.precisions import check_precision, translate_precision
 
 _ONLY_IN_A_TRAINER = {"sync_batchnorm": None, "use_distributed_sampler": None}
 _DECIDE_THE_RANKS = {"strategy", "accelerator", "devices", "num_nodes"}
@@ -43,12 +40,7 @@ def connect_fabric(
         kind, stock = None if "strategy" in overrides else type(given), namespace.fabric("strategies")
         if kind is stock.DataParallelStrategy:
             choices.values["strategy"] = "dp"
-        precision, environment = choices.get("precision"), choices.get("cluster")
-        checkpoint_io = choices.values.pop("checkpoint_io", None)
-        accelerator = translate_accelerator(namespace, choices)
-        translate_cluster(namespace, choices)
-        core, late_plan = _connect(choices.values | {"precision": translate_precision(namespace, precision)})
-        check_precision(precision, core)
+        core, late_plan, _, accelerator, environment, checkpoint_io = connect_choices(namespace, choices)
         bridge = bridge_for(core, namespace, accelerator, environment)
         bridge.launcher.late_plan = late_plan
         if kind is stock.ModelParallelStrategy:

@@ -45,7 +45,7 @@ class Materialiser:
         self._pending = {
             module: name or type(root).__name__
             for name, module in root.named_modules()
-            if any(tensor.is_meta for tensor in _own_tensors(module).values())
+            if any(tensor.is_meta for tensor in own_tensors(module).values())
         }
 
     def __call__(self, module: nn.Module) -> None:
@@ -54,7 +54,7 @@ class Materialiser:
             take_into_memory(module)
         if module not in self._pending:
             return
-        tensors = _own_tensors(module)
+        tensors = own_tensors(module)
         empty = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
         for name, tensor in tensors.items():
             # Tensors that have values, such as one tied to an earlier layer, keep them: the layer resets a dummy.
@@ -64,7 +64,7 @@ class Materialiser:
                 self._initialiser(module)
             elif reset := _own_initialiser(module):
                 reset()
-        values = _own_tensors(module)
+        values = own_tensors(module)
         for name, tensor in tensors.items():
             setattr(module, name, tensor)
         has_initialiser = self._initialiser is not None or _own_initialiser(module) is not None
@@ -78,7 +78,7 @@ class Materialiser:
             torch._C._swap_tensor_impl(tensor, values[name])
 
 
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 

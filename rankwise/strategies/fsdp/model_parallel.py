@@ -21,6 +21,7 @@ from rankwise.rank_zero import rank_zero_warn
 from rankwise.strategies import replicas
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.fsdp import compat, vocabulary_loss
+from rankwise.strategies.fsdp.meta import own_tensors
 from rankwise.strategies.fsdp.root import groups_of
 from rankwise.strategies.fsdp.shards import fill, is_split_among, local
 from rankwise.strategies.fsdp.split_gradients import FirstGradients
@@ -222,7 +223,7 @@ def _materialise(root: nn.Module, device: torch.device) -> None:
     empty = {
         layer: names
         for layer in root.modules()
-        if (names := [name for name, each in _own_tensors(layer) if each.is_meta])
+        if (names := [name for name, each in own_tensors(layer).items() if each.is_meta])
     }
     if not empty:
         return
@@ -241,7 +242,3 @@ def _materialise(root: nn.Module, device: torch.device) -> None:
             f"{', '.join(unset)} had tensors on the meta device, and no reset_parameters() method. Those are zeros "
             "until a checkpoint or your own code gives them values."
         )
-
-
-def _own_tensors(layer: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]

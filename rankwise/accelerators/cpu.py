@@ -1,13 +1,17 @@
 """Ranks as processes on the CPU."""
 
+import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 from rankwise.accelerators.base import Accelerator
+
+_OMP_PAUSE_HARD = 2
 
 
 class CPU(Accelerator):
@@ -38,3 +42,12 @@ def usable_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
         return min(total, int(limit_file.read_text()))
     except (OSError, ValueError):  # no cgroup, or a limit of "max"
         return total
+
+
+def end_openmp_threads() -> None:
+    """A fork has none of libgomp's threads, but waits for them for ever. They come back when they are next needed."""
+    with suppress(OSError):
+        mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+        for library in (path for path in mapped if "libgomp" in os.path.basename(path)):
+            with suppress(OSError, AttributeError):
+                ctypes.CDLL(library).omp_pause_resource_all(_OMP_PAUSE_HARD)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing
 import multiprocessing.process
 import os
@@ -10,12 +9,11 @@ import pickle
 import signal
 import sys
 from abc import abstractmethod
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from rankwise.accelerators.cpu import end_openmp_threads
 from rankwise.clusters.membership import Membership
 from rankwise.diagnostics import stacks
 from rankwise.errors import ConfigurationError, RankwiseError
@@ -30,7 +28,6 @@ from rankwise.plan import Plan
 # Importing these opens no device, so the fork server can do it once for all ranks and all launches.
 _PRELOADABLE = ("lightning.pytorch", "pytorch_lightning", "rankwise.lightning.bridge")
 _preloaded = ["rankwise.connector", "torch._dynamo"]  # process-wide, as the fork server is
-_OMP_PAUSE_HARD = 2
 
 
 def preload(*modules: str) -> None:
@@ -112,7 +109,7 @@ class Fork(_Copies):
         streams.flush(files)  # or each rank would write the caller's buffered text again
 
         def start(spec: WorkerSpec, descriptors: Descriptors) -> Process:
-            _end_openmp_threads()
+            end_openmp_threads()
             arguments = (spec, descriptors, work, workers.handlers, files)
             process = multiprocessing.get_context("fork").Process(target=worker.run_forked, args=arguments)
             process.start()
@@ -147,12 +144,3 @@ def _script() -> dict[str, Any]:
     first_folder: str = multiprocessing.process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
     path = os.path.join(first_folder, getattr(main, "__file__", None) or "")
     return found | {"init_main_from_path": os.path.normpath(path)} if os.path.isfile(path) else found
-
-
-def _end_openmp_threads() -> None:
-    """A fork has none of libgomp's threads, but waits for them for ever. They come back when they are next needed."""
-    with suppress(OSError):
-        mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-        for library in (path for path in mapped if "libgomp" in os.path.basename(path)):
-            with suppress(OSError, AttributeError):
-                ctypes.CDLL(library).omp_pause_resource_all(_OMP_PAUSE_HARD)

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import torch
 
+from rankwise.accelerators.cpu import end_openmp_threads
 from rankwise.clusters.base import LOOPBACK
 from rankwise.verify.evidence import is_library
 from rankwise.verify.isolation import isolate
@@ -61,6 +62,7 @@ def run(request: Request, trace: Trace, variables: list[dict[str, str]], install
     """Run the script once for each set of ``variables``, after ``install()``, until one of them has an outcome."""
     sys.stdout.flush()
     sys.stderr.flush()
+    end_openmp_threads()
     processes, group = [], 0
     try:
         for number, own in enumerate(variables):

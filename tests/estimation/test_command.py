@@ -6,22 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from rankwise.cli import main
 from tests.estimation.test_auto_fit import IN_PARTS, limit_for
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The runs are forks of this process, and would wait for the OpenMP threads that earlier tests have started."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

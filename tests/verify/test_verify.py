@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,16 +14,6 @@ from rankwise.cli import main
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 TRAINER, LOOP = HERE / "trainer_script.py", HERE / "loop_script.py"
-
-
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """The runs are forks of this process, and would wait for the OpenMP threads that earlier tests have started."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -58,6 +49,13 @@ def test_a_right_script_agrees(verify, script, words):
     status, report = verify(script, *words.split())
     assert (status, report["steps"]) == (0, 5 if "--steps" in words else 3), report
     assert not list(Path().iterdir())
+
+
+def test_a_caller_that_has_used_openmp_can_check_a_script_that_starts_its_own_ranks(verify, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    torch.ones(2**22).sum()  # a fork has none of the threads that this starts, but would wait for them
+    assert verify(TRAINER, "accumulating")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,15 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import torch
 from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from rankwise.checkpoints.failures import REMEDY, DamagedCheckpointError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 CHUNK_BYTES = 2**18
 """Hashing what is still in the processor's cache is five times as fast as hashing it later."""
@@ -82,6 +85,8 @@ class Archive:
         self.records = sorted(
             (record for record in self._zip.infolist() if record.file_size), key=lambda record: record.header_offset
         )
+        self._large = [record for record in self.records if record.file_size >= _LARGE_BYTES]
+        self._small = [record for record in self.records if record.file_size < _LARGE_BYTES]
         self._starts = [record.header_offset for record in self.records]
         self._headers = {record.header_offset for record in self._zip.infolist()}
         self.has_crcs = any(record.CRC for record in self.records)  # torch can be told to leave them out
@@ -122,9 +127,8 @@ class Archive:
             torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
         except (OSError, RuntimeError):  # not Linux, or the kernel will not promise that much memory
             return None
-        large = [record for record in self.records if record.file_size >= _LARGE_BYTES]
-        if self.has_digest and _comment(map(self._digest, large)) == self._zip.comment:
-            damaged = self.damaged(record for record in self.records if record.file_size < _LARGE_BYTES)
+        if self.has_digest and _comment(map(self._digest, self._large)) == self._zip.comment:
+            damaged = self.damaged(self._small)
         elif self.has_digest and not self.has_crcs:
             return None  # load says why
         else:
@@ -145,25 +149,24 @@ class Archive:
     def load(self, *, weights_only: bool | None, place: Place = "cpu") -> tuple[Any, list[zipfile.ZipInfo]]:
         """What ``torch.load`` gives with that ``map_location``, and the records in it that are damaged."""
         if self.has_digest:
-            value, sums = self._load(weights_only, large_from=_LARGE_BYTES, place=place)
-            large = [record for record in self.records if record.file_size >= _LARGE_BYTES]
-            if _comment(sums.get(record, 0) for record in large) == self._zip.comment:
-                return value, self._failing((each for each in self.records if each.file_size < _LARGE_BYTES), sums)
+            value, sums = self._load(weights_only, place, digests=True)
+            if _comment(sums.get(record, 0) for record in self._large) == self._zip.comment:
+                return value, self._failing(self._small, sums)
             if not self.has_crcs:
                 raise DamagedCheckpointError(f"a tensor in the file does not match its checksum. {REMEDY}")
             del value
-        value, sums = self._load(weights_only, large_from=None, place=place)
+        value, sums = self._load(weights_only, place, digests=False)
         return value, self._failing(self.records, sums)
 
     def peek(self, *, weights_only: bool | None) -> Any:
         """With tensors on the meta device, which torch does not read."""
-        return self._load(weights_only, large_from=None, place="meta")[0]
+        return self._load(weights_only, "meta", digests=False)[0]
 
     def _load(
-        self, weights_only: bool | None, large_from: int | None, place: Place
+        self, weights_only: bool | None, place: Place, *, digests: bool
     ) -> tuple[Any, dict[zipfile.ZipInfo, int]]:
         self._stream.seek(0)
-        reader = _Reader(self._stream, self, large_from)
+        reader = _Reader(self._stream, self, digests=digests)
         try:
             return torch.load(cast(IO[bytes], reader), map_location=place, weights_only=weights_only), reader.sums
         finally:
@@ -179,10 +182,10 @@ class Archive:
 class _Reader(io.RawIOBase):
     """Takes the checksum of each record as torch reads it, so that what is checked is what is in memory."""
 
-    def __init__(self, stream: IO[bytes], archive: Archive, large_from: int | None) -> None:
+    def __init__(self, stream: IO[bytes], archive: Archive, *, digests: bool) -> None:
         self._stream: Any = stream  # IO does not declare readinto
         self._archive = archive
-        self._large_from = large_from
+        self._digests = digests
         self.sums: dict[zipfile.ZipInfo, int] = {}
         self.error: BaseException | None = None
         """Kept from torch, which would report storage that does not answer as a corrupt file."""
@@ -193,7 +196,7 @@ class _Reader(io.RawIOBase):
     def tell(self) -> int:
         return int(self._stream.tell())
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         if self.error is None:
             try:
                 return self._fill(memoryview(buffer))
@@ -205,7 +208,7 @@ class _Reader(io.RawIOBase):
         record = self._archive.record_at(self._stream.tell())
         if record is None or record.file_size != len(view) or record.compress_type != zipfile.ZIP_STORED:
             return int(self._stream.readinto(view))
-        digest = xxh3_64() if self._large_from is not None and len(view) >= self._large_from else None
+        digest = xxh3_64() if self._digests and len(view) >= _LARGE_BYTES else None
         crc = done = 0
         while done < len(view) and (count := self._stream.readinto(view[done : done + CHUNK_BYTES])):
             if digest is None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from rankwise.checkpoints import directory, drafts
 from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import INDEX, Location, PathLike
-from rankwise.checkpoints.saves import Progress, progress_of
+from rankwise.checkpoints.saves import Progress
 from rankwise.context import RankContext
 from rankwise.errors import CheckpointError
 from rankwise.rank_zero import log
@@ -73,7 +73,10 @@ class BackgroundSave:
         self._draft.commit(self._collective.size)
 
     def progress(self) -> Progress:
-        return progress_of([self._written, self._committed, *self._removals])
+        return max(
+            Progress.WRITING if not stage.done() else Progress.FAILED if stage.exception() else Progress.DONE
+            for stage in (self._written, self._committed, *self._removals)
+        )
 
     def then_remove(self, path: PathLike) -> None:
         old = Location.of(path)

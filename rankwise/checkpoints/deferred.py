@@ -58,7 +58,7 @@ def fetch_all(value: object, place: Callable[[Tensor], Tensor] = lambda tensor: 
     """``value`` with real tensors, which only the result holds on to. Each goes through ``place`` as it arrives."""
     shared: dict[str, Tensor] = {}
 
-    def fetch(_: str, leaf: object) -> Any:
+    def fetch(_: str, leaf: object) -> object:
         if not isinstance(leaf, Deferred):
             return leaf
         if leaf.fetched is not None:

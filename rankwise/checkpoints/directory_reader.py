@@ -73,7 +73,7 @@ class DirectoryReader:
     def read(self, *, weights_only: bool | None, device: str = "cpu") -> Any:
         """The checkpoint's dict. Weights and optimizer state stay in storage until they are used."""
 
-        def resolve(path: str, leaf: object) -> Any:
+        def resolve(path: str, leaf: object) -> object:
             if not (isinstance(leaf, str) and leaf.startswith(REFERENCE)):
                 return leaf
             key = leaf.removeprefix(REFERENCE)
@@ -157,11 +157,10 @@ def _close(descriptors: dict[str, int]) -> None:
 
 
 def _passes_crcs(content: io.BytesIO) -> bool:
-    try:
+    with suppress(DamagedCheckpointError):
         records = Archive(content)
-    except DamagedCheckpointError:
-        return False
-    return not records.damaged(records.records)
+        return not records.damaged(records.records)
+    return False
 
 
 def _check_finished(root: Location) -> None:

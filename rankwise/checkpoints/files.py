@@ -192,7 +192,8 @@ def publish(draft: Location, target: Location) -> None:
     # No rename swaps a file for a directory, so a change of format takes two, with the old one kept in between.
     if not target.is_local:
         if target.is_directory():
-            _move_remote_directory(target, _aside(target))
+            _copy_remote(target, _aside(target))
+            target.remove()
         _move_remote_file(draft, target)
         return
     while True:  # another job may fill the name again
@@ -223,11 +224,6 @@ def _move_remote_file(source: Location, target: Location) -> None:
             source.remove()
             return
     source.fs.mv(source.path, target.path)
-
-
-def _move_remote_directory(source: Location, target: Location) -> None:
-    _copy_remote(source, target)
-    source.remove()
 
 
 def _copy_remote(source: Location, target: Location) -> None:

@@ -36,7 +36,7 @@ class _Pickler(pickle.Pickler):
         return repr(_checksum(self.held.get(id(value), value))) if isinstance(value, Tensor) else None
 
 
-def _checksum(tensor: Tensor | None) -> Any:
+def _checksum(tensor: Tensor | None) -> complex | None:
     if tensor is None or type(tensor := tensor.detach()) is not Tensor or tensor.is_quantized:
         raise TypeError("not a plain tensor in memory")
     if tensor.nbytes <= _LARGEST_COPIED_BYTES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.deferred import Deferred, fetch_all, rewrite
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.state import PartitionedState, TrainingState
+from rankwise.checkpoints.state import Moments, PartitionedState, TrainingState
 from rankwise.collectives import Collective
 from rankwise.errors import CheckpointError
 
@@ -117,34 +118,23 @@ class Restorer:
             return fetch_all(value)
 
 
-class _FetchedOnDemand(Mapping[Any, Any]):
+class _FetchedOnDemand(UserDict[object, Moments]):
     """An optimizer's saved state, read a parameter at a time.
 
     Engines differ in which ranks ask for which parameter. So a rank that cannot read one goes on with zeros, and keeps
     the error until all ranks can hear of it.
     """
 
-    def __init__(self, moments: Mapping[Any, Any]) -> None:
-        self._moments = moments
-        self.error: Exception | None = None
+    error: Exception | None = None
 
-    def __getitem__(self, index: Any) -> Any:
-        moments = self._moments[index]
+    def __getitem__(self, index: object) -> Any:
+        moments = self.data[index]
         if self.error is None:
             try:
                 return fetch_all(moments)
             except Exception as error:
                 self.error = error
         return rewrite(_zeros_if_deferred, moments)
-
-    def __contains__(self, index: object) -> bool:
-        return index in self._moments
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._moments)
-
-    def __len__(self) -> int:
-        return len(self._moments)
 
 
 def _zeros_if_deferred(_: str, leaf: object) -> object:

@@ -6,8 +6,7 @@ import enum
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -29,13 +28,6 @@ class Progress(enum.IntEnum):
     DONE = 0
     WRITING = 1
     FAILED = 2
-
-
-def progress_of(stages: Iterable[Future[None]]) -> Progress:
-    return max(
-        Progress.WRITING if not stage.done() else Progress.FAILED if stage.exception() else Progress.DONE
-        for stage in stages
-    )
 
 
 class Save(Protocol):

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ _MOST_FILES = 10_000  # Linux allows a process 65,530 mappings
 _BYTES_BETWEEN_TRIMS = 2**25
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """Whether its values are just a stretch of memory."""
     if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
         return False

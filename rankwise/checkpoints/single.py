@@ -77,7 +77,7 @@ def _load_mapped(records: Archive, weights_only: bool | None) -> tuple[Any, list
     return records.load(weights_only=weights_only)
 
 
-def _apart_from_file(scratch: Scratch, path: str, leaf: Any) -> Any:
+def _apart_from_file(scratch: Scratch, path: str, leaf: object) -> object:
     """Engines copy weights and moments. Hooks may keep the rest, and use it when the file has been overwritten."""
     is_engines = path.partition(".")[0] in (layout.WEIGHTS, layout.OPTIMIZERS) and "_extra_state" not in path
     if is_plain(leaf) and not (leaf.ndim and is_engines):

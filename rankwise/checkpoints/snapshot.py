@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,22 +13,17 @@ from torch.optim import Optimizer
 from rankwise.checkpoints import layout
 from rankwise.checkpoints.deferred import Deferred, rewrite
 from rankwise.checkpoints.failures import reported
-from rankwise.checkpoints.scratch import Scratch, is_worth_a_file
+from rankwise.checkpoints.scratch import Scratch, is_plain, is_worth_a_file
 from rankwise.checkpoints.state import PartitionedState, TrainingState
 from rankwise.collectives import Collective
+from rankwise.containers import copy_to_cpu
 from rankwise.errors import CheckpointError
 
 OUTLINE = "checkpoint"
 """The entry that holds the checkpoint's dict, with references in place of its large tensors."""
 REFERENCE = "rankwise-tensor:"
-
-
-@dataclass
-class _Outline:
-    entries: dict[str, Tensor]
-    """What rank zero writes besides its share."""
-    keys: dict[str, tuple[int, str]]
-    """For each assigned tensor that hooks left in the checkpoint: its owner, and the key to write it under."""
+_Keys = dict[str, tuple[int, str]]
+"""For each assigned tensor that hooks left in the checkpoint: its owner, and the key to write it under."""
 
 
 class Snapshot:
@@ -49,7 +42,7 @@ class Snapshot:
         parameters = {id(parameter) for parameter in state.module.parameters()}
         entries = state.entries()
         weights = entries if partitioned else state.weights()
-        assigned: dict[int, Any] = {}
+        assigned: dict[int, object] = {}
         for name, live in list(entries.items()):
             if id(live) not in parameters or name not in weights or nn.parameter.is_lazy(live):
                 continue  # buffers may differ among ranks, so rank zero's are the ones to save
@@ -60,23 +53,16 @@ class Snapshot:
         return weights
 
     def optimizer_state(self, state: TrainingState, optimizer: Optimizer) -> dict[str, Any]:
-        if not isinstance(state, PartitionedState):
-            if hasattr(optimizer, "consolidate_state_dict"):  # it gives its state to rank zero alone
-                return state.optimizer_state(optimizer, keep=self._collective.rank == 0)
-            whole = state.optimizer_state(optimizer)
-            return {**whole, "state": rewrite(partial(self._assign, replicated=True), whole.get("state", {}))}
-        moments, groups, index = {}, [], 0
-        for group in state.groups(optimizer):
-            groups.append(group | {"params": list(range(index, index + len(group["params"])))})
-            for parameter in group["params"]:
-                if found := state.read_moments(optimizer, parameter):
-                    moments[index] = rewrite(partial(self._assign, replicated=False), found)
-                index += 1
-        return {"state": moments, "param_groups": groups}
+        if isinstance(state, PartitionedState):
+            return state.gather_optimizer_state(optimizer, partial(rewrite, partial(self._assign, replicated=False)))
+        if hasattr(optimizer, "consolidate_state_dict"):  # it gives its state to rank zero alone
+            return state.optimizer_state(optimizer, keep=self._collective.rank == 0)
+        whole = state.optimizer_state(optimizer)
+        return {**whole, "state": rewrite(partial(self._assign, replicated=True), whole.get("state", {}))}
 
-    def _assign(self, _: str, value: Any, *, replicated: bool) -> Any:
+    def _assign(self, _: str, value: object, *, replicated: bool) -> object:
         if not _is_array(value):
-            return _copy(value) if isinstance(value, Tensor) else value
+            return copy_to_cpu(value) if isinstance(value, Tensor) else value
         number = str(len(self._owners))
         owner = self._owners[number] = self._loads.index(min(self._loads))
         self._loads[owner] += value.numel() * value.element_size()
@@ -84,9 +70,7 @@ class Snapshot:
             # Where the ranks train on the CPU, a share in memory would almost double what sharding has left them.
             in_file = not replicated and self._collective.device.type == "cpu" and is_worth_a_file(value)
             self._share[number] = self._scratch.copy(value) if in_file else _copy(value)
-        fetch: Callable[[], Tensor] = (
-            partial(_copy, value) if replicated else partial(self._from_owner, number, value.shape, value.dtype)
-        )
+        fetch = partial(_copy, value) if replicated else partial(self._from_owner, number, value.shape, value.dtype)
         return Deferred.of(number, value.shape, value.dtype, fetch)
 
     def _from_owner(self, number: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -102,20 +86,20 @@ class Snapshot:
     def seal(self, checkpoint: dict[str, Any], path: object) -> dict[str, Tensor]:
         """What this rank must write, by key. As in a single file, rank zero's ``checkpoint`` decides what is saved."""
         self._sealed = True
-        outline = _Outline({}, {})
         with reported("save", path, self._collective):
-            if self._collective.rank == 0:
-                outline = self._outline(checkpoint)
-        keys = self._collective.broadcast(outline.keys)
+            entries, keys = self._outline(checkpoint) if self._collective.rank == 0 else ({}, {})
+        keys = self._collective.broadcast(keys)
         share, self._share = self._share, {}
         mine = {number: key for number, (owner, key) in keys.items() if owner == self._collective.rank}
         with reported("save", path, self._collective):
             if not mine.keys() <= share.keys():
                 raise CheckpointError("the ranks hold different models or optimizers. Use checkpoint_format='single'.")
-        return outline.entries | {key: share[number] for number, key in mine.items()}
+        return entries | {key: share[number] for number, key in mine.items()}
 
-    def _outline(self, checkpoint: dict[str, Any]) -> _Outline:
-        outline = _Outline({}, {})
+    def _outline(self, checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], _Keys]:
+        """What rank zero writes besides its share, and the keys of all shares."""
+        entries: dict[str, Tensor] = {}
+        keys: _Keys = {}
         taken = {OUTLINE}
         copied: dict[tuple[Any, ...], str] = {}
 
@@ -125,34 +109,31 @@ class Snapshot:
             taken.add(path)
             return path
 
-        def refer(path: str, leaf: Any) -> Any:
+        def refer(path: str, leaf: object) -> object:
             if isinstance(leaf, Deferred):
                 if leaf.fetched is None:
-                    if leaf.key not in outline.keys:
-                        outline.keys[leaf.key] = (self._owners[leaf.key], claim(path))
-                    return REFERENCE + outline.keys[leaf.key][1]
+                    if leaf.key not in keys:
+                        keys[leaf.key] = (self._owners[leaf.key], claim(path))
+                    return REFERENCE + keys[leaf.key][1]
                 leaf = leaf.fetched
             if not (_is_array(leaf) and path.partition(".")[0] in (layout.WEIGHTS, layout.OPTIMIZERS)):
                 return leaf
             memory = (leaf.device, leaf.data_ptr() or id(leaf), leaf.shape, leaf.stride(), leaf.dtype)
             if memory not in copied:  # tied weights are stored once
                 copied[memory] = claim(path)
-                outline.entries[copied[memory]] = _copy(leaf)
+                entries[copied[memory]] = _copy(leaf)
             return REFERENCE + copied[memory]
 
         buffer = io.BytesIO()
         torch.save(rewrite(refer, checkpoint), buffer)
-        outline.entries[OUTLINE] = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        return outline
+        entries[OUTLINE] = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        return entries, keys
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> TypeGuard[Tensor]:
     """Scalars, and sparse, quantised or other special tensors, stay inside the outline."""
-    plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_quantized
-    return plain and value.ndim > 0 and value.numel() > 0 and not value.is_meta
+    return is_plain(value) and value.ndim > 0 and value.numel() > 0
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    if not _is_array(tensor):
-        return tensor.detach().to("cpu", copy=True)
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+def _copy(array: Tensor) -> Tensor:
+    return array.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -248,15 +248,20 @@ class PartitionedState(TrainingState):
         self.module.load_state_dict(others, strict=False)
 
     def optimizer_state(self, optimizer: Optimizer, *, keep: bool = True) -> dict[str, Any]:
-        state, groups, index = {}, [], 0
         with Scratch(leaving=self.checkpoint_bytes()) as scratch:
-            for group in self.groups(optimizer):
-                groups.append(group | {"params": list(range(index, index + len(group["params"])))})
-                for parameter in group["params"]:
-                    moments = self.read_moments(optimizer, parameter)
-                    if moments and keep:
-                        state[index] = map_tensors(scratch.copy, moments)
-                    index += 1
+            return self.gather_optimizer_state(optimizer, partial(map_tensors, scratch.copy) if keep else None)
+
+    def gather_optimizer_state(
+        self, optimizer: Optimizer, place: Callable[[Moments], Moments] | None
+    ) -> dict[str, Any]:
+        """Each parameter's moments go through ``place`` as they arrive. Without it, they are dropped."""
+        state, groups, index = {}, [], 0
+        for group in self.groups(optimizer):
+            groups.append(group | {"params": list(range(index, index + len(group["params"])))})
+            for parameter in group["params"]:
+                if (moments := self.read_moments(optimizer, parameter)) and place is not None:
+                    state[index] = place(moments)
+                index += 1
         return {"state": state, "param_groups": groups}
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,15 +25,12 @@ from rankwise.context import RankContext
 from rankwise.errors import CheckpointError
 from rankwise.plan import Plan
 
+if TYPE_CHECKING:
+    from rankwise.checkpoints.directory_reader import DirectoryReader
+
 
 def is_sharded(context: RankContext) -> bool:
     return context.options.checkpoint_format == "sharded"
-
-
-def is_directory_format(source: Location) -> bool:
-    if not source.is_directory():
-        return False
-    return (source / MARKER).exists() or (not source.is_local and is_checkpoint_directory(source.names()))
 
 
 def complete(context: RankContext, plan: Plan, saves: Saves, checkpoint: dict[str, Any]) -> None:
@@ -53,7 +50,7 @@ def complete(context: RankContext, plan: Plan, saves: Saves, checkpoint: dict[st
     checkpoint.update(rewrite(_off_xla, checkpoint))
 
 
-def _off_xla(_: str, leaf: object) -> Any:
+def _off_xla(_: str, leaf: object) -> object:
     return leaf.cpu() if type(leaf) is Tensor and leaf.device.type == "xla" else leaf
 
 
@@ -96,43 +93,41 @@ class Loaded:
     """A digest of its checksums, where it has any."""
 
 
+def _reader_if_sharded(path: PathLike) -> DirectoryReader | None:
+    source = Location.of(path)
+    if not source.is_directory():
+        return None
+    if (source / MARKER).exists() or (not source.is_local and is_checkpoint_directory(source.names())):
+        from rankwise.checkpoints.directory_reader import DirectoryReader
+
+        return DirectoryReader(source)
+    return None
+
+
 def read(path: PathLike, *, weights_only: bool | None, mapped: bool = False) -> Loaded:
     """With ``mapped``, a single file's weights and optimizer state stay in files, for a caller that copies parts."""
-    source = Location.of(path)
-    if not is_directory_format(source):
-        return Loaded(*single.read(source, weights_only=weights_only, mapped=mapped))
-    from rankwise.checkpoints.directory_reader import DirectoryReader
-
-    reader = DirectoryReader(source)
-    return Loaded(reader.read(weights_only=weights_only), reader.identity)
+    if reader := _reader_if_sharded(path):
+        return Loaded(reader.read(weights_only=weights_only), reader.identity)
+    return Loaded(*single.read(Location.of(path), weights_only=weights_only, mapped=mapped))
 
 
 def peek(path: PathLike, *, weights_only: bool | None) -> Any:
     """The checkpoint with its tensors' shapes, but without their values."""
-    source = Location.of(path)
-    if not is_directory_format(source):
-        return single.peek(source, weights_only=weights_only)
-    from rankwise.checkpoints.directory_reader import DirectoryReader
-
-    return DirectoryReader(source).read(weights_only=weights_only, device="meta")
+    if reader := _reader_if_sharded(path):
+        return reader.read(weights_only=weights_only, device="meta")
+    return single.peek(Location.of(path), weights_only=weights_only)
 
 
-def verify(path: PathLike, *, weights_only: bool | None, share: int = 0, shares: int = 1) -> list[str] | None:
-    """What is damaged, found in bounded memory. None if it has no checksums. Ranks may share a directory's tensors."""
-    source = Location.of(path)
-    if not is_directory_format(source):
-        return single.verify(source, weights_only=weights_only)
-    from rankwise.checkpoints.directory_reader import DirectoryReader
-
-    return DirectoryReader(source).verify(share, shares)
+def verify(path: PathLike, *, weights_only: bool | None) -> list[str] | None:
+    """What is damaged, found in bounded memory. None if it has no checksums."""
+    reader = _reader_if_sharded(path)
+    return reader.verify() if reader else single.verify(Location.of(path), weights_only=weights_only)
 
 
 def check_before_loading(path: PathLike, collective: Collective) -> None:
     """Collective: raise now what a sharded checkpoint would raise half-way into the model. A single file never does."""
     with reported("load", path, collective):
-        if is_directory_format(Location.of(path)) and (
-            damaged := verify(path, weights_only=True, share=collective.rank, shares=collective.size)
-        ):
+        if (reader := _reader_if_sharded(path)) and (damaged := reader.verify(collective.rank, collective.size)):
             raise DamagedCheckpointError(single.describe_damage(damaged))
 
 

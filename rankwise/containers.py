@@ -42,7 +42,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: object) -> Any:
 def leaves_in(value: object, is_leaf: Callable[[Any], bool]) -> list[Any]:
     found = []
 
-    def note(leaf: object) -> Any:
+    def note(leaf: object) -> object:
         found.append(leaf)
         return leaf
 
@@ -66,10 +66,10 @@ def copy_to_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: object, device: torch.device) -> Any:
     """Move everything that has a ``to`` method. Copies from pinned memory to a CUDA device do not block."""
 
-    def move(item: Any) -> Any:
+    def move(item: Any) -> object:
         if isinstance(item, Tensor):
             return item.to(device, non_blocking=device.type == "cuda")
         moved = item.to(device)

@@ -28,7 +28,7 @@ class _Facts(NamedTuple):
     """Where the order is shared piece by piece, which ranks must then ask for at the same steps."""
 
 
-def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader:
+def choose_reader(context: RankContext, loader: Iterable[Any], purpose: Purpose) -> Reader:
     """Collective."""
     options = context.options
     if rows := global_rows(context, purpose):
@@ -64,7 +64,7 @@ def choose_reader(context: RankContext, loader: Any, purpose: Purpose) -> Reader
     return reader
 
 
-def _check_rebatchable(context: RankContext, loader: Any, rows: int) -> None:
+def _check_rebatchable(context: RankContext, loader: Iterable[Any], rows: int) -> None:
     """On one rank too, so that a script which runs there runs on any number."""
     obstacle = _obstacle_to_rebatching(context, loader)
     if obstacle is None and is_map_style(loader):

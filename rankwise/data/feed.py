@@ -47,7 +47,7 @@ class Feed:
         self._lent: dict[ExitStack, int] = {}
         """The evaluation batches that a plain loop has taken and not come back from, and the thread of each."""
         self._unclaimed: list[list[Position]] = []
-        self._random_at_batch: Any = None
+        self._random_at_batch: randomness.RandomState | None = None
         self._evaluation_was_warm = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,16 +102,13 @@ class Feed:
         """Around everything that is done with one evaluation batch, which may come in the middle of a training one."""
         self._open_evaluations += 1
         try:
-            with self._uncounted_if_repeated(filler=filler):
+            with self._repeated(filler=filler) if filler or self.context.replica.size > 1 else nullcontext():
                 yield
         finally:
             self._open_evaluations -= 1
 
     @contextmanager
-    def _uncounted_if_repeated(self, *, filler: bool) -> Iterator[None]:
-        if not filler and self.context.replica.size == 1:
-            yield
-            return
+    def _repeated(self, *, filler: bool) -> Iterator[None]:
         if not self.open_batches:
             self._share_outside = self.batch_share
         # Counted, because loaders that are zipped leave their batches in the order in which they entered them.
@@ -143,7 +140,7 @@ class Feed:
         track.shards.add(shard)
         return shard
 
-    def _pass(self, track: _Track, loader: Any, place: Place) -> Iterator[Any]:
+    def _pass(self, track: _Track, loader: Iterable[Any], place: Place) -> Iterator[Any]:
         reader, context = track.reader, self.context
         self._take_over_from_dropped(track)
         if reader.purpose is Purpose.EVALUATE:
@@ -236,7 +233,7 @@ class Feed:
             randomness.restore(self._random_at_batch, self.context.device)
 
 
-def name_of(loader: Any) -> str:
+def name_of(loader: Iterable[Any]) -> str:
     """Enough to tell a run's loaders apart."""
     data = getattr(loader, "dataset", loader)
     return f"{type(data).__name__}[{length_of(data)}]" if is_map_style(loader) else type(data).__name__
@@ -245,7 +242,7 @@ def name_of(loader: Any) -> str:
 class _Track:
     """What is remembered of one of the plain loop's loaders from one ``shard`` call to the next."""
 
-    def __init__(self, reader: Reader, loader: Any) -> None:
+    def __init__(self, reader: Reader, loader: Iterable[Any]) -> None:
         self.reader = reader
         self.name = name_of(loader)
         self.epochs = 0
@@ -255,7 +252,7 @@ class _Track:
         self.shards: weakref.WeakSet[Shard] = weakref.WeakSet()
         self.epochs_set: list[Any] = []
         try:
-            self.given: Any = weakref.ref(loader)
+            self.given: Callable[[], Iterable[Any] | None] = weakref.ref(loader)
             reader.hold_weakly(loader)
         except TypeError:  # a list
             self.given = lambda: loader
@@ -264,7 +261,7 @@ class _Track:
     def is_dropped(self) -> bool:
         return not self.shards and (self.given() is None or not isinstance(self.given, weakref.ref))
 
-    def start_epoch(self, loader: Any) -> None:
+    def start_epoch(self, loader: Iterable[Any]) -> None:
         samplers = epoch_takers(loader)
         for sampler, as_we_left_it in zip(samplers, self.epochs_set + [None] * len(samplers), strict=False):
             if getattr(sampler, "epoch", None) in (None, 0, as_we_left_it):  # else the loop has set it itself
@@ -279,7 +276,7 @@ class _Track:
 class Shard:
     """What ``strategy.shard`` returns. Other attributes are the loader's."""
 
-    def __init__(self, feed: Feed, track: _Track, given: Any, place: Place) -> None:
+    def __init__(self, feed: Feed, track: _Track, given: Iterable[Any], place: Place) -> None:
         self._feed = feed
         self._place = place
         self._track = track

@@ -6,11 +6,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-Snapshots = dict[int, tuple[Any, dict[str, Any]]]
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+Snapshots = dict[int, tuple["Metric", dict[str, Any]]]
 
 # The class is patched, for the length of such a batch, because a metric may be a local variable that we cannot find.
 _lock = threading.Lock()
@@ -43,7 +46,7 @@ def metrics_untouched(when: Callable[[], bool] = lambda: True) -> Iterator[None]
             _put_back(metric, state)
 
 
-def _watched_setattr(metric: Any, name: str, value: object) -> None:
+def _watched_setattr(metric: Metric, name: str, value: object) -> None:
     # update() and forward() each set one of these before they touch any state.
     if name in ("_computed", "_update_count") and "_defaults" in vars(metric):
         for thread, when, snapshots in tuple(_watches):
@@ -52,24 +55,21 @@ def _watched_setattr(metric: Any, name: str, value: object) -> None:
     _stock_setattr(metric, name, value)
 
 
-def _state_of(metric: Any) -> dict[str, Any]:
+def _state_of(metric: Metric) -> dict[str, Any]:
     values = {name: getattr(metric, name) for name in metric._defaults}
     copies = {name: value.clone() if isinstance(value, Tensor) else list(value) for name, value in values.items()}
     return copies | {"_update_count": metric._update_count}
 
 
-def _put_back(metric: Any, state: dict[str, Any]) -> None:
+def _put_back(metric: Metric, state: dict[str, Any]) -> None:
     if metric._update_count == 0:
         return  # reset since, as on the other ranks
     for name in state.keys() & metric._defaults.keys():
         value, now = state[name], getattr(metric, name)
         if isinstance(value, list) and isinstance(now, list):
             # torchmetrics gathers lists entry by entry, so keep entries of the right type and width, without rows.
-            value += [entry.reshape(-1)[:0] if entry.ndim == 0 else entry[:0] for entry in _tensors(now[len(value) :])]
+            added = [entry for entry in now[len(value) :] if isinstance(entry, Tensor)]
+            value += [entry.reshape(-1)[:0] if entry.ndim == 0 else entry[:0] for entry in added]
         setattr(metric, name, value)
     metric._update_count = max(state["_update_count"], 1)  # at 0, compute() warns that it was never updated
     metric._computed = None
-
-
-def _tensors(entries: list[Any]) -> list[Tensor]:
-    return [entry for entry in entries if isinstance(entry, Tensor)]

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader
 
@@ -19,6 +19,8 @@ from rankwise.data.purpose import Purpose, batch_split_for, global_rows
 from rankwise.data.reader import Position, Reader
 from rankwise.data.splitting import BatchSplit, RankBatch
 from rankwise.data.substitutes import SamplerOverride, indices_of, split_copy
+
+T = TypeVar("T")
 
 
 class _Place(NamedTuple):
@@ -102,7 +104,7 @@ class IndexedReader(Reader):
                     issued.append((_Place(order, begin, used), chosen, rank_batch))
                 yield chosen
 
-        def with_override(action: Callable[[], Any]) -> Any:
+        def with_override(action: Callable[[], T]) -> T:
             override.indices = lambda: indices(*start())
             try:
                 with overlaid(loader, {source.attribute: override}):
@@ -130,7 +132,7 @@ class IndexedReader(Reader):
             overlay["in_order"] = True
         return batches(with_override(lambda: self._iterate(overlay, resumed=resumed_at is not None)))
 
-    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> object:
         if self._issued:
             cursor.place, cursor.indices, rank_batch = self._issued.popleft()
             cursor.filler, cursor.micro_batch = rank_batch.filler, rank_batch.micro_batch
@@ -230,7 +232,7 @@ class IndexedReader(Reader):
             return None
         seen = sorted({text for entry in saved for text in entry["order"]["seen"]})
         order = self._order()
-        units: Sequence[Any] = order.everything()
+        units = order.take(length_of(self._source.sampler) or 0)
         regrouped = together and not self._shared
         if regrouped:
             parts = self.context.gather_parts(list(units))
@@ -245,7 +247,7 @@ class IndexedReader(Reader):
         self._continue(LoaderCursor(steps=done, place=_Place(order, 0, 0)), batch_split, ())
         return done
 
-    def _continue(self, first: LoaderCursor, batch_split: BatchSplit, ahead: Any) -> None:
+    def _continue(self, first: LoaderCursor, batch_split: BatchSplit, ahead: Sequence[str]) -> None:
         def start() -> tuple[Order, int]:
             return (self._order(), 0) if self.cursor is not first else first.place[:2]
 

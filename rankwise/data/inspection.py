@@ -6,9 +6,9 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, repeat
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.utils.data import (
@@ -28,7 +28,6 @@ from rankwise.data import randomness
 _TORCH_SAMPLERS = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _MOST_MEMBERS = 64  # of a list or dict: a longer one holds data, not samplers
 _MOST_OBJECTS = 512
-_MISSING = object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +49,11 @@ class Source:
         return cls.behind(attribute, getattr(loader, attribute))
 
     @classmethod
-    def behind(cls, attribute: str, outer: Any) -> Source:
+    def behind(cls, attribute: str, outer: Iterable[Any]) -> Source:
+        source = cls(attribute=attribute, outer=outer, sampler=outer)
         if _only_groups_rows(outer):
-            return cls(
-                attribute=attribute,
-                outer=outer,
-                sampler=outer.sampler,
-                size=outer.batch_size,
-                drop_last=outer.drop_last,
-            )
-        return cls(attribute=attribute, outer=outer, sampler=outer)
+            return replace(source, sampler=outer.sampler, size=outer.batch_size, drop_last=outer.drop_last)
+        return source
 
     @property
     def is_torchs(self) -> bool:
@@ -77,7 +71,7 @@ class Source:
         return inspect.isgeneratorfunction(type(self.outer).__iter__)
 
 
-def _only_groups_rows(sampler: object) -> bool:
+def _only_groups_rows(sampler: object) -> TypeGuard[BatchSampler]:
     return isinstance(sampler, BatchSampler) and type(sampler).__iter__.__module__ in (
         BatchSampler.__module__,
         "torchdata.stateful_dataloader.sampler",
@@ -91,13 +85,13 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-def iterate(iterable: Any) -> Iterator[Any]:
+def iterate(iterable: Iterable[Any]) -> Iterator[Any]:
     """An iterator that is safe to slice and loop over: many return themselves from ``__iter__``, and start over."""
     iterator = iter(iterable)
     return iterator if inspect.isgenerator(iterator) else map(next, repeat(iterator))
 
 
-def is_map_style(loader: Iterable[Any]) -> bool:
+def is_map_style(loader: object) -> TypeGuard[DataLoader[Any]]:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -114,17 +108,14 @@ def has_own_iter(loader: Iterable[Any]) -> bool:
 @contextmanager
 def overlaid(loader: Iterable[Any], values: dict[str, Any]) -> Iterator[None]:
     """Change attributes for a moment, those that ``DataLoader`` forbids setting too."""
-    before = {name: vars(loader).get(name, _MISSING) for name in values}
-    for name, value in values.items():
-        vars(loader)[name] = value
+    before = {name: vars(loader)[name] for name in values.keys() & vars(loader).keys()}
+    vars(loader).update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is _MISSING:
-                del vars(loader)[name]
-            else:
-                vars(loader)[name] = value
+        for name in values.keys() - before.keys():
+            del vars(loader)[name]
+        vars(loader).update(before)
 
 
 def _members(value: object) -> list[tuple[str, Any]]:
@@ -183,7 +174,7 @@ def epoch_takers(loader: Iterable[Any]) -> list[Any]:
 class _Attributes:
     """An iterable's attributes, without keeping the iterable itself alive."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: object) -> None:
         self.__dict__ = owner.__dict__ if type(getattr(owner, "__dict__", None)) is dict else {}
 
     def __iter__(self) -> Iterator[Any]:
@@ -193,13 +184,12 @@ class _Attributes:
 class Memory:
     """What a loader's sampler and dataset carry from pass to pass: their own generators, and their counters."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Iterable[Any]) -> None:
         self._samplers = [Source.of(loader).outer] if is_map_style(loader) else []
-        is_torchs = isinstance(loader, DataLoader)
         self._roots = {
             "samplers": self._samplers,
-            "data": loader.dataset if is_torchs else _Attributes(loader),
-            "generator": loader.generator if is_torchs else None,
+            "data": loader.dataset if isinstance(loader, DataLoader) else _Attributes(loader),
+            "generator": loader.generator if isinstance(loader, DataLoader) else None,
         }
         self._at_first = {path: getattr(owner, name) for path, (owner, name) in self._counters().items()}
 

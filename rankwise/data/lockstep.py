@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.containers import map_leaves
+from rankwise.containers import leaves_in
 from rankwise.context import RankContext
 from rankwise.data.inspection import is_map_style
 from rankwise.data.purpose import Purpose
@@ -83,21 +83,18 @@ def until_last_ends(batches: CursorBatches, context: RankContext) -> CursorBatch
 
 def digest(batch: object) -> int | None:
     """A checksum of a batch's numbers and text, or None if it has none that can be read."""
-    parts: list[bytes | bytearray] = []
 
-    def note(leaf: object) -> Any:
+    def is_leaf(leaf: object) -> bool:
+        return isinstance(leaf, Tensor | str | bytes | int | float) or hasattr(leaf, "tobytes")
+
+    parts: list[bytes | bytearray] = []
+    for leaf in leaves_in(batch, is_leaf):
         if not isinstance(leaf, Tensor):
             parts.append(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
         elif leaf.layout is torch.strided and leaf.numel() and not (leaf.is_nested or leaf.is_meta):
             flat = leaf.detach().cpu().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
             parts.append(data := bytearray(flat.nbytes))
             torch.frombuffer(data, dtype=torch.uint8).copy_(flat.view(torch.uint8))
-        return leaf
-
-    def is_leaf(leaf: object) -> bool:
-        return isinstance(leaf, Tensor | str | bytes | int | float) or hasattr(leaf, "tobytes")
-
-    map_leaves(note, batch, is_leaf)
     return zlib.crc32(b"".join(parts)) if parts else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -19,6 +19,8 @@ _CHUNK = 1 << 16
 _UNSIZED_CHUNK = 1 << 10
 _MOST_UNITS = 1 << 28  # held at once. A longer "epoch" stands for an endless one.
 _SAMPLE = 1 << 8
+Units = MutableSequence[Any]
+"""A list, or an array of row numbers."""
 
 
 class Order:
@@ -36,14 +38,14 @@ class Order:
         self._iterator: Iterator[Any] | None = None
         self._started = False
         self._complete = False
-        self._waiting: Any = []
+        self._waiting: Units = []
         self._place = 0
         self._origin: list[dict[str, Any]] = []
         self._replayed: list[dict[str, Any]] = []
         # These can always be drawn again, so the start of their order is evidence enough.
         can_redraw = source.is_torchs or source.is_deterministic
         self._keeps_all = resumable and not can_redraw and hasattr(source.sampler, "__len__")
-        self._kept: Any = []
+        self._kept: Units = []
         self._seen_before: list[str] | None = None
         self.drawn = 0
         self.exhausted = False
@@ -59,15 +61,15 @@ class Order:
         if self._resumable:
             self._origin.append(self._memory.capture_all())
 
-    def take(self, count: int) -> Sequence[Any]:
+    def take(self, count: int) -> Units:
         """The next ``count`` units, or all that are left."""
         while (missing := self._place + count - len(self._waiting)) > 0 and not self.exhausted:
             self._waiting, self._place = _joined(self._waiting[self._place :], self._draw(missing)), 0
-        units: Sequence[Any] = self._waiting[self._place : self._place + count]
+        units = self._waiting[self._place : self._place + count]
         self._place += len(units)
         return units
 
-    def _draw(self, count: int) -> Any:
+    def _draw(self, count: int) -> Units:
         if self._iterator is None:
             self.open()
         first, self._started = not self._started, True
@@ -88,14 +90,14 @@ class Order:
         self.drawn += len(units)
         return units
 
-    def _draw_here(self, count: int) -> list[Any]:
+    def _draw_here(self, count: int) -> Units:
         assert self._iterator is not None
         if self._source.size is not None:
             return list(islice(self._iterator, count))
         # Some batch samplers yield one list again and again.
         return [unit.copy() if type(unit) is list else unit for unit in islice(self._iterator, count)]
 
-    def _draw_together(self, collective: Collective, count: int, *, first: bool) -> Any:
+    def _draw_together(self, collective: Collective, count: int, *, first: bool) -> Units:
         """All of a sized order at once, so that no later exchange depends on how far a rank's workers read ahead."""
         length = collective.broadcast(length_of(self._source.sampler)) if first else None
         if length is None or length >= _MOST_UNITS:
@@ -103,7 +105,7 @@ class Order:
         else:
             wanted = length if self._source.is_torchs else length + _UNSIZED_CHUNK
             self._complete = self._source.is_torchs
-        units: Any = []
+        units: Units = []
         while len(units) < wanted and not self.exhausted:
             size = min(wanted - len(units), _CHUNK)
             chunk = _from_rank_zero(collective, self._draw_here(size))
@@ -141,11 +143,7 @@ class Order:
         same = checked < state["checked"] or _checksum(self._kept[:checked]) == state["checksum"]
         return bool(state["origin"]) and self.drawn >= state["used"] and same
 
-    def everything(self) -> Sequence[Any]:
-        """The whole pass of a sized sampler."""
-        return self.take(length_of(self._source.sampler) or 0)
-
-    def replace(self, units: Sequence[Any], seen: list[str]) -> None:
+    def replace(self, units: Units, seen: list[str]) -> None:
         """Go on with ``units``: what is left of an epoch in which the rows in ``seen`` are done."""
         self._waiting, self._place, self._kept = _packed(units), 0, _packed(units[:])
         self.drawn, self.exhausted, self._seen_before, self._keeps_all = len(units), True, seen, True
@@ -170,7 +168,7 @@ def unseen(units: Iterable[Any], seen: Sequence[str], *, distinct: bool = False)
     for unit in units:
         if not _is_batch(unit):
             left += [unit] * is_new(int(unit))
-        elif rows := [row for row in _rows([unit]) if is_new(row)]:
+        elif rows := [row for row in array("q", unit) if is_new(row)]:
             left.append(rows)
     return left
 
@@ -179,7 +177,7 @@ def _is_batch(unit: object) -> bool:
     return isinstance(unit, list) or getattr(unit, "ndim", 0) > 0
 
 
-def _rows(units: Sequence[Any]) -> Any:
+def _rows(units: Sequence[Any]) -> array[int] | None:
     """The row numbers in ``units``, or None where the dataset has other keys."""
     if isinstance(units, array):
         return units
@@ -194,7 +192,7 @@ def _checksum(units: Sequence[Any]) -> int:
     return zlib.crc32(repr(list(units)).encode() if rows is None else rows)
 
 
-def _bitmap(rows: Any) -> str | None:
+def _bitmap(rows: array[int] | None) -> str | None:
     if rows is None:
         return None
     numbers = torch.frombuffer(rows, dtype=torch.int64) if rows else torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -208,7 +206,7 @@ def _bitmap(rows: Any) -> str | None:
     return base64.b64encode(zlib.compress(data)).decode()
 
 
-def _packed(units: Any) -> Any:
+def _packed(units: Units) -> Units:
     """Row numbers take eight bytes each in an array, and forty in a list."""
     if isinstance(units, list) and units and not _is_batch(units[0]):
         try:
@@ -218,7 +216,7 @@ def _packed(units: Any) -> Any:
     return units
 
 
-def _joined(units: Any, more: Any) -> Any:
+def _joined(units: Units, more: Units) -> Units:
     if not units or not more:
         return units or more
     if type(units) is not type(more):
@@ -227,7 +225,7 @@ def _joined(units: Any, more: Any) -> Any:
     return units
 
 
-def _from_rank_zero(collective: Collective, units: list[Any]) -> Any:
+def _from_rank_zero(collective: Collective, units: Units) -> Any:
     """Row numbers, and lists of them, travel as one tensor: pickling them one by one takes ten times as long."""
     sizes = [len(unit) for unit in units] if units and all(type(unit) is list for unit in units) else None
     rows = _packed(units if sizes is None else list(chain.from_iterable(units)))

@@ -9,7 +9,9 @@ from rankwise.data import randomness
 from rankwise.data.reader import Position
 
 
-def gather(context: RankContext, loaders: list[Position], random: Any = None, **others: Any) -> dict[str, Any]:
+def gather(
+    context: RankContext, loaders: list[Position], random: randomness.RandomState | None = None, **others: object
+) -> dict[str, Any]:
     """Collective. ``entry["ranks"][rank]`` holds "random" and ``others``, ``entry["loaders"][n][rank]`` a position.
 
     In a large job only rank zero, which writes the entry, gets the lists filled.

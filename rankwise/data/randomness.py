@@ -8,9 +8,14 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
 RandomState = dict[str, Any]
 
@@ -55,7 +60,7 @@ def is_generator(value: object) -> bool:
     return isinstance(value, torch.Generator | random.Random) and not isinstance(value, random.SystemRandom)
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: Generator) -> object:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
@@ -73,10 +78,10 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def encode(state: Any) -> str:
+def encode(state: object) -> str:
     """As text, which ``weights_only`` loads, no ``map_location`` moves, and ranks with equal states can share."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: torch.Tensor | np.ndarray[Any, Any] | np.generic) -> object:
         if isinstance(value, torch.Tensor):
             return {"bytes": base64.b64encode(bytes(value.tolist())).decode()}
         return value.tolist()
@@ -85,7 +90,7 @@ def encode(state: Any) -> str:
 
 
 def decode(text: str) -> Any:
-    def revive(entry: Mapping[str, Any]) -> Any:
+    def revive(entry: Mapping[str, Any]) -> object:
         if entry.keys() == {"bytes"}:
             return torch.frombuffer(bytearray(base64.b64decode(entry["bytes"])), dtype=torch.uint8).clone()
         return entry

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Point(NamedTuple):
     """A cursor, and the random states of the batches that had been read ahead when it was reached."""
 
     cursor: LoaderCursor | None
-    ahead: tuple[Any, ...] = ()
+    ahead: tuple[randomness.RandomState, ...] = ()
 
 
 class Reader:
@@ -177,7 +177,7 @@ class Reader:
 
         return batches()
 
-    def _with_cursors(self, batches: Iterator[Any], previous: LoaderCursor, ahead: Any = ()) -> CursorBatches:
+    def _with_cursors(self, batches: Iterator[Any], previous: LoaderCursor, ahead: Sequence[str] = ()) -> CursorBatches:
         """``ahead``: the random states in which the saved run had already read the next batches."""
         replays = [randomness.decode(state) for state in ahead]
         draws_here = self.purpose is Purpose.TRAIN and not getattr(self.loader, "num_workers", 0)
@@ -199,14 +199,13 @@ class Reader:
             if before is not None:
                 previous.following = (before, cursor)
                 linked.append(previous)
-                if (
-                    len(linked) > _MOST_AHEAD
-                ):  # or whoever holds an old cursor holds a random state for every batch since
+                # Or whoever holds an old cursor holds a random state for every batch since.
+                if len(linked) > _MOST_AHEAD:
                     linked.popleft().following = None
             previous = cursor
             yield batch, cursor
 
-    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> object:
         """Fill in the cursor of a batch that was just read, and return the batch for the loop."""
         return batch
 
@@ -358,7 +357,7 @@ class Reader:
             self._annotate(batch, LoaderCursor())
         return iterator
 
-    def _go_on(self, iterator: Iterator[Any], first: LoaderCursor, ahead: Any) -> None:
+    def _go_on(self, iterator: Iterator[Any], first: LoaderCursor, ahead: Sequence[str]) -> None:
         self.cursor, first.resumed = first, True
         self._prepared = lambda: self._with_cursors(iterator, first, ahead)
 

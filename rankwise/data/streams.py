@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
@@ -39,7 +39,7 @@ class StreamBatch(NamedTuple):
 class _WatchedInfo:
     """Stands in for ``get_worker_info()``, to learn whether the stream splits itself among the workers."""
 
-    def __init__(self, info: Any) -> None:
+    def __init__(self, info: torch_worker.WorkerInfo) -> None:
         self.info = info
         self.asked = False
 
@@ -89,9 +89,8 @@ class StreamPart(IterableDataset[Any]):
 
 class _SizedPart(StreamPart):
     def __len__(self) -> int:
-        return (
-            self.batch_split.steps(len(self.stream)) * self.batch_split.size
-        )  # the loader divides it by its batch size
+        # The loader divides it by its batch size.
+        return self.batch_split.steps(len(self.stream)) * self.batch_split.size
 
 
 class _Stateful:
@@ -165,24 +164,23 @@ class _StatefulRankBatches(_Stateful, _RankBatches):
     pass
 
 
-def _collate(users_collate: Callable[[Any], Any], entry: object) -> Any:
+def _collate(users_collate: Callable[[Any], Any], entry: object) -> object:
     return entry._replace(batch=users_collate(entry.batch)) if isinstance(entry, StreamBatch) else users_collate(entry)
 
 
-def _batches_a_stream(loader: object) -> bool:
+def _batches_a_stream(loader: object) -> TypeGuard[DataLoader[Any]]:
     """Otherwise the loader is the stream itself, and its finished batches are dealt out."""
     return isinstance(loader, DataLoader) and not is_map_style(loader)
 
 
-def _split(loader: Any, batch_split: BatchSplit, *, annotated: bool) -> Any:
-    is_torchs = _batches_a_stream(loader)
-    stream = loader.dataset if is_torchs else loader
+def _split(loader: Iterable[Any], batch_split: BatchSplit, *, annotated: bool) -> Any:
+    stream = loader.dataset if _batches_a_stream(loader) else loader
     # Workers with streams of their own each end in a short step, so that their count cannot be told.
     sized = length_of(stream) is not None and (is_map_style(loader) or getattr(loader, "num_workers", 0) <= 1)
     kinds = (_SizedStatefulPart, _StatefulPart) if is_stateful(stream) else (_SizedPart, StreamPart)
-    part = kinds[not sized](stream, batch_split, batched=is_torchs and loader.batch_size is not None)
+    part = kinds[not sized](stream, batch_split, batched=_batches_a_stream(loader) and loader.batch_size is not None)
     part.annotated = annotated
-    if not is_torchs:
+    if not _batches_a_stream(loader):
         return part
     split = copy.copy(loader)
     vars(split).update(
@@ -198,17 +196,16 @@ def _split(loader: Any, batch_split: BatchSplit, *, annotated: bool) -> Any:
 class StreamReader(Reader):
     kind = "dealt"
 
-    def __init__(self, context: RankContext, loader: Any, purpose: Purpose) -> None:
+    def __init__(self, context: RankContext, loader: Iterable[Any], purpose: Purpose) -> None:
         super().__init__(context, loader, purpose)
-        is_torchs = _batches_a_stream(loader)
-        self._batch_split = batch_split_for(
-            context, purpose, loader.batch_size if is_torchs else None, is_torchs and loader.drop_last
-        )
+        size, drop_last, self._workers = None, False, 0
+        if _batches_a_stream(loader):
+            size, drop_last, self._workers = loader.batch_size, loader.drop_last, loader.num_workers
+        self._batch_split = batch_split_for(context, purpose, size, drop_last)
         self._shown = _split(loader, self._batch_split, annotated=False)
         own = _split(loader, self._batch_split, annotated=True)
         self._loader = lambda: own
-        self._part = own.dataset if is_torchs else own
-        self._workers = loader.num_workers if is_torchs else 0
+        self._part = own.dataset if _batches_a_stream(loader) else own
         self._skipped: dict[str, int] = {}
         self._used: dict[str, int] = {}
         self._first_digest: int | None = None
@@ -233,7 +230,7 @@ class StreamReader(Reader):
         self._skipped, self._used = {}, {}
         return super()._open()
 
-    def _annotate(self, batch: Any, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: Any, cursor: LoaderCursor) -> object:
         self._used = cursor.used = self._used | {batch.stream: self._used.get(batch.stream, 0) + batch.used}
         cursor.filler, cursor.micro_batch, self._first_digest = batch.filler, batch.micro_batch, batch.first_digest
         if batch.stream != _WHOLE and isinstance(self._batch_split, GlobalBatchSplit):
@@ -253,8 +250,7 @@ class StreamReader(Reader):
                 "it is split by rank already, drop shard_streams. Random augmentation alone does no harm."
             )
         self._compared = True
-        yield from head
-        yield from batches
+        yield from chain(head, batches)
 
     # Position.
 

@@ -133,34 +133,27 @@ def split_copy(loader: DataLoader[Any], context: RankContext, purpose: Purpose) 
     return split
 
 
-class _Probe:
-    """An empty sampler that notices being asked."""
-
-    asked = 0
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[Any]:
-        self.asked += 1
-        if self.asked > 8:
-            raise LookupError  # ends an __iter__ that would start over for ever
-        return iter(())
-
-
 def follows_its_sampler(loader: DataLoader[Any]) -> bool:
     """Whether a subclass takes its rows from the sampler, and not from loaders or a scheme of its own."""
     if not has_own_iter(loader):
         return True
-    source, probe = Source.of(loader), _Probe()
+    source, asked = Source.of(loader), 0
+
+    def no_rows() -> Iterator[Any]:
+        nonlocal asked
+        asked += 1
+        if asked > 8:
+            raise LookupError  # ends an __iter__ that would start over for ever
+        return iter(())
+
     trial = copy.copy(loader)
     override = SamplerOverride(source.outer)
-    override.indices = probe.__iter__
+    override.indices = no_rows
     vars(trial).update({source.attribute: override, "_iterator": None, "num_workers": 0, "timeout": 0})
     with randomness.set_aside():
         try:
             next(iter(trial), None)
         except Exception:
-            if not probe.asked:  # otherwise it only stumbled over having no batch
+            if not asked:  # otherwise it only stumbled over having no batch
                 raise
-    return probe.asked > 0
+    return asked > 0

@@ -50,19 +50,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = add("run", "Run an unedited Lightning script. These flags override its Trainer's.", reports=False)
     _add_flags(run)
-    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
-    # One positional: argparse would drop a "--" that follows the script.
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its own arguments")
     run.usage = "%(prog)s [flags] [-m] SCRIPT [ARGUMENT ...]"
 
     verify = add("verify", "Train a script for a few steps on CPU ranks and in one process, and compare.")
     add_verify_flags(verify)
     estimate = add("estimate", "Show each strategy's peak memory for a script, and whether it fits. Needs no device.")
     add_estimate_flags(estimate)
-    for each in (verify, estimate):
+    verify.usage = estimate.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
+    for each in (run, verify, estimate):
         each.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
+        # One positional: argparse would drop a "--" that follows the script.
         each.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
-        each.usage = "%(prog)s [-m] SCRIPT [flags] [-- ARGUMENT ...]"
 
     consolidate = add("consolidate", "Turn a sharded checkpoint into one Lightning file, or any into safetensors.")
     consolidate.add_argument("directory", metavar="CHECKPOINT", help="a path or an fsspec URL")
@@ -132,7 +130,7 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: typed[name] for name in _FLAGS if name in typed} | options
 
 
-def _value_of(text: str) -> Any:
+def _value_of(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:

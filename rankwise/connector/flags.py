@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsIndex
 
 from rankwise.accelerators import Accelerator
 from rankwise.clusters import Cluster
@@ -55,12 +56,10 @@ def parse_devices(given: object) -> DeviceChoice:
             f"devices={given!r} {cause}. Pass 'auto', -1 for all, a count like 2, or indices like [0, 2] or '0,2'."
         )
 
-    def whole(item: Any) -> int:
-        try:
-            if not isinstance(item, bool):
+    def whole(item: object) -> int:
+        with suppress(TypeError, ValueError):
+            if isinstance(item, str | SupportsIndex) and not isinstance(item, bool):
                 return int(item) if isinstance(item, str) else operator.index(item)
-        except (TypeError, ValueError):
-            pass
         raise refuse(f"holds {item!r}, which is not a whole number")
 
     if is_auto(given):

@@ -9,6 +9,7 @@ from importlib import metadata
 
 from rankwise.accelerators import Accelerator
 from rankwise.accelerators.cpu import usable_cores
+from rankwise.connector.threads import threads_were_changed
 
 
 def installed_version(distribution: str) -> str | None:
@@ -33,8 +34,6 @@ class Machine:
 
     @classmethod
     def detect(cls) -> Machine:
-        from rankwise.connector.threads import threads_were_changed
-
         return cls(cores=usable_cores(), threads_are_set=threads_were_changed(), interactive=_is_interactive())
 
     def count(self, accelerator: Accelerator) -> int:

@@ -39,7 +39,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     reasons: dict[str, str] = {}
     devices = parse_devices(flags.devices)
     precision = _precision(flags, reasons)
-    named = None if is_auto(flags.strategy) else _strategy(flags.strategy)
+    named = None if is_auto(flags.strategy) else named_strategy(flags.strategy)
     given = _merged(flags.options, named[1].given_options if named else {})
     asked = None if given.get("launcher") is None else LAUNCHERS.entry(str(given["launcher"])).name
     launcher = asked or (named[1].needs.launchers[0] if named else "in_process")
@@ -58,7 +58,7 @@ def choose(flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Stra
     available = 1 if alone else max(1, machine.count(accelerator))
     request = Request(devices=devices.count, num_nodes=flags.num_nodes, available=available)
     layout = _layout(cluster, env, request, alone, reasons)
-    name, strategy = named or _automatic_strategy(accelerator, cluster, layout, machine, reasons)
+    name, strategy = named or _automatic_strategy(accelerator, cluster, layout, reasons)
     checks.check_packages(name, strategy.needs, machine)
     options = Options.parse(
         _merged(flags.options, strategy.given_options) | ({"launcher": asked} if asked else {}), env
@@ -114,14 +114,14 @@ def _cluster(flags: Flags, env: Mapping[str, str], reasons: dict[str, str]) -> C
     return cluster
 
 
-def _strategy(flag: str | Strategy) -> tuple[str, Strategy]:
+def named_strategy(flag: str | Strategy) -> tuple[str, Strategy]:
     if isinstance(flag, Strategy):
         return type(flag).__name__, flag
     return STRATEGIES.entry(flag).name, STRATEGIES.create(flag)
 
 
 def _automatic_strategy(
-    accelerator: Accelerator, cluster: Cluster, layout: Layout, machine: Machine, reasons: dict[str, str]
+    accelerator: Accelerator, cluster: Cluster, layout: Layout, reasons: dict[str, str]
 ) -> tuple[str, Strategy]:
     for_one, for_several = accelerator.auto_strategies
     if cluster.auto_strategy is not None and layout.external:
@@ -130,7 +130,7 @@ def _automatic_strategy(
         name, reasons["strategy"] = for_one, "auto: one device"
     else:
         name, reasons["strategy"] = for_several, "auto: several devices"
-    return _strategy(name)
+    return named_strategy(name)
 
 
 def _accelerator(

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rankwise.diagnostics import stacks, wording
+from rankwise.diagnostics import frames, stacks, wording
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
 
 _TRANSPORT_ERRORS = ("DistError", "HorovodInternalError", "RankFailedError")
@@ -80,7 +80,7 @@ def raised(error: BaseException, rank: int, launch: int = 0) -> Cause:
         fatal=_is_echo(error) or not isinstance(error, Exception),
         launch=launch,
         message=str(error)[:_LONGEST_DETAILS],
-        line=stacks.raising_line(error),
+        line=stacks.user_line(frames.of_error(error)),
     )
     if isinstance(error, KeyboardInterrupt):
         return replace(interrupted(rank), details=cause.details, launch=launch)

@@ -6,7 +6,7 @@ import linecache
 import sys
 import traceback
 
-from rankwise.diagnostics.frames import Frame, of_caller, of_error
+from rankwise.diagnostics.frames import Frame, of_caller
 
 _FRAMEWORKS = frozenset(
     {
@@ -49,10 +49,6 @@ def user_line(frames: list[Frame] | None = None) -> str:
             source = linecache.getline(frame.code.co_filename, frame.line).strip()
             return f"{frame.code.co_filename}:{frame.line} in {frame.code.co_name}" + (f": {source}" if source else "")
     return launch_site or "no line of yours"
-
-
-def raising_line(error: BaseException) -> str:
-    return user_line(of_error(error))
 
 
 def is_communicating(frames: list[Frame]) -> bool:

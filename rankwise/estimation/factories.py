@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -103,14 +103,14 @@ def _own_copy(model: nn.Module, mode: Weightless) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _repeating(batch: object, strategy: Strategy) -> Any:
+def _repeating(batch: object, strategy: Strategy) -> Iterable[object]:
     """A loader of the batch's own rows, so that ``global_batch_size`` can take fewer of them at once."""
     batch = map_tensors(lambda each: each if each.is_meta else each.detach().cpu(), batch)
     lengths = {len(each) if each.dim() else 0 for each in tensors_in(batch)}
     if len(lengths) != 1 or not (rows := lengths.pop()):
         return [batch] * 2
 
-    def first(indices: list[int]) -> Any:
+    def first(indices: list[int]) -> object:
         return map_tensors(lambda each: each[: len(indices)], batch)
 
     order: Any = range(2 * (strategy.plan.options.global_batch_size or rows * strategy.world_size))

@@ -11,7 +11,7 @@ import inspect
 import logging
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -28,8 +28,7 @@ from rankwise.errors import ConfigurationError
 from rankwise.estimation.compat import BORROWED
 from rankwise.estimation.weightless import Weightless
 from rankwise.lightning.import_hook import when_imported
-
-Call = Callable[..., Any]
+from rankwise.verify.patching import Call
 
 
 @contextmanager
@@ -89,7 +88,7 @@ def _is_finite(stock: Call, tensor: Tensor) -> Any:
     return torch.tensor(True).expand(tensor.shape) if isinstance(tensor, FakeTensor) else stock(tensor)
 
 
-def _load_mapped(stock: Call, f: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_mapped(stock: Call, f: object, *args: Any, **kwargs: Any) -> Any:
     """Copying into a fake parameter touches none of a mapped file's pages."""
     path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
     if isinstance(path, str | os.PathLike) and zipfile.is_zipfile(path):
@@ -113,7 +112,7 @@ def _attention(mode: Weightless, stock: Call, *args: Any, **kwargs: Any) -> Any:
     return stock(*args[:4], 0.0, *args[5:], **kwargs) if args[4:] else stock(*args, **kwargs | {"dropout_p": 0.0})
 
 
-def _from_config(mode: Weightless, kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+def _from_config(mode: Weightless, kind: Any, pretrained_model_name_or_path: object, *args: Any, **kwargs: Any) -> Any:
     """``from_pretrained``, which reads the model's config and nothing else."""
     name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
     dtypes = [kwargs.pop(key, None) for key in ("dtype", "torch_dtype")]

@@ -10,6 +10,7 @@ from rankwise.accelerators.cpu import usable_memory
 from rankwise.clusters import Topology
 from rankwise.connector import Machine
 from rankwise.connector.flags import Flags, is_auto, parse_devices
+from rankwise.connector.resolution import named_strategy
 from rankwise.errors import ConfigurationError
 from rankwise.estimation.footprints import Usage, is_modelled, usage_of, variation_for
 from rankwise.estimation.job import USABLE_SHARE_OF_GPU, Job, Tracer, Variation, readable
@@ -152,7 +153,4 @@ def report(tracer: Tracer, job: Job, strategy: str | Strategy, *, alone: bool) -
 
 
 def _made(strategy: str | Strategy) -> Strategy | None:
-    if isinstance(strategy, Strategy):
-        return strategy
-    made: Strategy | None = None if is_auto(strategy) else STRATEGIES.create(strategy)
-    return made
+    return None if is_auto(strategy) else named_strategy(strategy)[1]

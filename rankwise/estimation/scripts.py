@@ -11,8 +11,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import rankwise.connector
-import rankwise.lightning.connector
 from rankwise.connector import Flags
 from rankwise.errors import ConfigurationError
 from rankwise.estimation.forking import ForkedTracer, among_echoes, keep_to_first_step
@@ -21,12 +19,10 @@ from rankwise.estimation.libraries import without_weights
 from rankwise.estimation.rehearsal import Rehearsal
 from rankwise.estimation.report import Estimate, gpus_here, job_for, report
 from rankwise.estimation.weightless import Weightless
-from rankwise.lightning.registration import register
-from rankwise.lightning.translation.choices import shown
 from rankwise.plan import Plan
 from rankwise.strategies import Strategy
 from rankwise.verify import processes
-from rankwise.verify.patching import around
+from rankwise.verify.planning import take_over
 from rankwise.verify.request import Outcome, Request
 from rankwise.verify.trace import Trace as Mailbox
 
@@ -73,19 +69,12 @@ class _Run:
 
     def install(self) -> None:
         keep_to_first_step()
-        register(**{name: value for name, value in self.flags.items() if name in ("strategy", "precision")})
-        mode = self._for_good.enter_context(without_weights())
-        around(rankwise.connector, "choose", partial(self._choose, mode))
-        around(rankwise.lightning.connector, "is_foreign", self._refuse_foreign)
+        take_over(self.flags, self._choose, self.fail)
+        self._mode = self._for_good.enter_context(without_weights())
 
-    def _refuse_foreign(self, is_foreign: Callable[..., bool], namespace: object, strategy: object) -> bool:
-        if is_foreign(namespace, strategy):
-            self.fail(f"The script's strategy={shown(strategy)} is not one of rankwise's. Name one with --strategy.")
-        return False
-
-    def _choose(self, mode: Weightless, stock: object, flags: Flags, *_: object) -> tuple[Strategy, Plan]:
+    def _choose(self, stock: object, flags: Flags, *_: object) -> tuple[Strategy, Plan]:
         flags = _with(flags, self.flags)
-        strategy = _Estimating(job_for(flags, self.memory, self.gpus), mode, self, flags.strategy)
+        strategy = _Estimating(job_for(flags, self.memory, self.gpus), self._mode, self, flags.strategy)
         return strategy, strategy.own_plan()
 
     def fail(self, message: str) -> NoReturn:

@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Mapping
 from functools import partial
 from types import ModuleType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning_utilities.core.overrides import is_overridden
 from torch import nn
@@ -18,6 +18,9 @@ from rankwise.lightning.internals.namespace import NAMESPACES, Namespace
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.rank_zero import rank_zero_warn
 from rankwise.spark.settings import whole_number
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
 History = list[dict[str, float]]
 _MONITOR = "val_loss"
@@ -115,7 +118,7 @@ def _check_flags(flags: Mapping[str, Any]) -> None:
             )
 
 
-def _check_monitor(best: Any, trainer: Trainer, module: LightningModule) -> None:
+def _check_monitor(best: ModelCheckpoint, trainer: Trainer, module: LightningModule) -> None:
     if best.save_top_k and not trainer.sanity_checking and _MONITOR not in trainer.callback_metrics:
         best.save_top_k = 0
         rank_zero_warn(

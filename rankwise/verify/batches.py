@@ -57,7 +57,7 @@ class RecordingCollate:
             raise AttributeError(name)
         return getattr(self._collate, name)
 
-    def __call__(self, rows: Any) -> Any:
+    def __call__(self, rows: object) -> object:
         samples = None
         with suppress(*PICKLING_ERRORS):  # the batches may still be joined as they are
             samples = dumps(rows) if isinstance(rows, list) else None  # first, since collating may change them
@@ -147,6 +147,6 @@ class ReplayReader(Reader):
     def seek(self, positions: list[Position]) -> int:
         return int(self.loader.batches_done())
 
-    def _annotate(self, batch: object, cursor: LoaderCursor) -> Any:
+    def _annotate(self, batch: object, cursor: LoaderCursor) -> object:
         cursor.micro_batch = self.loader.micro_batch
         return batch

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -83,7 +83,9 @@ class Operations(TorchDispatchMode):
         self.watching = False
         self.module_names: dict[nn.Module, str] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: torch._ops.OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if not self.watching:
             return func(*args, **kwargs or {})
         if func is torch.ops.aten.bernoulli_.float and args[0].is_floating_point():
@@ -98,7 +100,7 @@ class Operations(TorchDispatchMode):
         return result
 
     def _site(self) -> Site:
-        frame: Any = sys._getframe()
+        frame = sys._getframe()
         while frame.f_back is not None and is_library(frame.f_code.co_filename):
             frame = frame.f_back
         return len(self.evidence.losses), f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
@@ -114,7 +116,7 @@ def is_library(filename: str) -> bool:
     return filename.startswith((*_LIBRARIES, "<"))
 
 
-def _divisor(name: str, args: Any, result: Any) -> float | None:
+def _divisor(name: str, args: Sequence[Any], result: Any) -> float | None:
     """The number of items, if this operation takes a mean that is part of the loss."""
     if name in ("nll_loss_forward", "nll_loss2d_forward"):
         return float(result[1]) if args[0].requires_grad and args[3] == _MEAN_REDUCTION else None

@@ -33,7 +33,7 @@ def isolate(scratch: Path, own: Path) -> None:
 
 
 def _replace_loggers(namespace: str, folder: str, trainer_module: ModuleType) -> None:
-    def set_loggers(trainer: Any, loggers: list[Any] | None) -> None:
+    def set_loggers(trainer: object, loggers: list[object] | None) -> None:
         dummy: Any = sys.modules[f"{namespace}.loggers.logger"].DummyLogger  # which takes any call
         silent = type(dummy.__name__, (dummy,), dict.fromkeys(("log_dir", "save_dir", "root_dir"), folder))
         stock.fset(trainer, [silent() for _ in loggers or ()])

@@ -21,12 +21,11 @@ from rankwise.strategies import Strategy
 from rankwise.strategies.stepper import Stepper
 from rankwise.verify.batches import shapes_in
 from rankwise.verify.evidence import Evidence, Loss, Operations, Site
-from rankwise.verify.patching import around, around_everywhere
+from rankwise.verify.patching import Call, around, around_everywhere
 from rankwise.verify.processes import failure
 from rankwise.verify.request import Outcome, Request
 from rankwise.verify.trace import Trace
 
-Call = Callable[..., Any]
 _MOST_FOREIGN_STEPS = 20  # a script may fit something small before it trains
 _ENGINE_SETTINGS = ("params", "fused", "foreach", "capturable")
 

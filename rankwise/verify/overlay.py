@@ -9,16 +9,18 @@ import io
 import os
 import pathlib
 import shutil
-from collections.abc import Callable
 from functools import partial
 from os import lstat
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from rankwise.verify.patching import around, on_import
+from rankwise.verify.patching import Call, around, on_import
 
-Call = Callable[..., Any]
+FilePath = str | bytes | os.PathLike[str]
+File = FilePath | int
+"""An integer is a descriptor."""
+F = TypeVar("F", bound=File)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -34,8 +36,7 @@ class Overlay:
             (self._read, "stat lstat access readlink scandir chdir listxattr getxattr"),
             (self._list, "listdir"),
             (self._open_descriptor, "open"),
-            (self._make_folder, "mkdir"),
-            (self._change, "chmod utime truncate setxattr"),
+            (self._change, "chmod utime truncate setxattr mkdir"),
             (self._delete, "remove unlink rmdir"),
             (self._move, "rename replace link"),
             (self._link, "symlink"),
@@ -55,9 +56,9 @@ class Overlay:
         serialize = partial(self._write_natively, "filename")
         on_import("safetensors.torch", lambda module: around(module, "serialize_file", serialize))
 
-    def _whole(self, path: Any, options: dict[str, Any]) -> Any:
+    def _whole(self, path: F, options: dict[str, Any]) -> F | str:
         folder = self._opened.get(options.get("dir_fd", -1))
-        return path if folder is None else os.path.join(folder, os.fsdecode(path))
+        return path if folder is None or isinstance(path, int) else os.path.join(folder, os.fsdecode(path))
 
     def _copy_of(self, path: object) -> str | None:
         """None for what is no path of the user's, such as a descriptor."""
@@ -66,14 +67,15 @@ class Overlay:
         real = os.path.abspath(os.fsdecode(path))
         return None if f"{real}/".startswith(self._untouched) else self._copies + real
 
-    def _for_reading(self, path: Any) -> Any:
-        copy = self._copy_of(path)
-        if copy is None or copy in self._deleted:
-            return copy or path
+    def _for_reading(self, path: File) -> File:
+        if isinstance(path, int) or (copy := self._copy_of(path)) is None:
+            return path
+        if copy in self._deleted:
+            return copy
         return copy if _exists(copy) and not (os.path.isdir(copy) and _exists(path)) else path
 
-    def _for_writing(self, path: Any, *, keep: bool = False) -> Any:
-        if (copy := self._copy_of(path)) is None:
+    def _for_writing(self, path: File, *, keep: bool = False) -> File:
+        if isinstance(path, int) or (copy := self._copy_of(path)) is None:
             return path
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         if keep and not _exists(copy) and os.path.isfile(path):
@@ -82,46 +84,44 @@ class Overlay:
             os.mkdir(copy)  # without its contents, which may be a run's checkpoints
         return copy
 
-    def _open(self, call: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def _open(self, call: Call, file: File, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener") is None:  # an opener goes through os.open
             reads = set(mode).isdisjoint("wxa+")
             file = self._for_reading(file) if reads else self._for_writing(file, keep="w" not in mode)
         return call(file, mode, *args, **kwargs)
 
-    def _open_descriptor(self, call: Call, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+    def _open_descriptor(self, call: Call, path: FilePath, flags: int, *args: Any, **kwargs: Any) -> int:
         path = self._whole(path, kwargs)
         used = self._for_writing(path, keep=not flags & os.O_TRUNC) if flags & _WRITING else self._for_reading(path)
         descriptor: int = call(used, flags, *args, **kwargs)
         self._opened[descriptor] = os.path.abspath(os.fsdecode(path))
         return descriptor
 
-    def _read(self, call: Call, path: Any = ".", *args: Any, **kwargs: Any) -> Any:
+    def _read(self, call: Call, path: File = ".", *args: Any, **kwargs: Any) -> Any:
         return call(self._for_reading(self._whole(path, kwargs)), *args, **kwargs)
 
-    def _list(self, call: Call, path: Any = ".") -> list[Any]:
+    def _list(self, call: Call, path: File = ".") -> list[Any]:
         names, copy = call(self._for_reading(path)), self._copy_of(path)
         return list(dict.fromkeys([*names, *(call(copy) if copy and _exists(copy) else ())]))
 
-    def _change(self, call: Call, path: Any, *args: Any, **kwargs: Any) -> None:
+    def _change(self, call: Call, path: File, *args: Any, **kwargs: Any) -> None:
+        """The copy of what exists is made first, so ``mkdir`` fails on it as it would on the real one."""
         call(self._for_writing(self._whole(path, kwargs), keep=True), *args, **kwargs)
 
-    def _make_folder(self, call: Call, path: Any, *args: Any, **kwargs: Any) -> None:
-        path = self._whole(path, kwargs)
-        call(self._for_writing(path, keep=True), *args, **kwargs)  # which makes it already, if it exists
-
-    def _delete(self, call: Call, path: Any, *args: Any, **kwargs: Any) -> None:
+    def _delete(self, call: Call, path: File, *args: Any, **kwargs: Any) -> None:
         copy = self._copy_of(path := self._whole(path, kwargs))
         if copy is None or _exists(copy) or not os.path.lexists(path):
             call(copy or path, *args, **kwargs)
         if copy is not None:
             self._deleted.add(copy)
 
-    def _move(self, call: Call, src: Any, dst: Any, **kwargs: Any) -> None:
-        call(source := self._for_writing(src, keep=True), self._for_writing(dst), **kwargs)
-        if call.__name__ != "link" and source is not src:
-            self._deleted.add(source)
+    def _move(self, call: Call, src: FilePath, dst: FilePath, **kwargs: Any) -> None:
+        copy = self._copy_of(src)
+        call(self._for_writing(src, keep=True), self._for_writing(dst), **kwargs)
+        if call.__name__ != "link" and copy is not None:
+            self._deleted.add(copy)
 
-    def _link(self, call: Call, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    def _link(self, call: Call, src: str, dst: str, *args: Any, **kwargs: Any) -> None:
         target = os.path.join(os.path.dirname(os.path.abspath(dst)), src)
         call(self._for_reading(target), self._for_writing(dst), *args, **kwargs)
 
@@ -131,12 +131,12 @@ class Overlay:
             return call(*args, **kwargs | {keyword: self._for_writing(kwargs[keyword])})
         return call(args[0], self._for_writing(args[1]), *args[2:], **kwargs)
 
-    def _connect(self, call: Call, database: Any, *args: Any, **kwargs: Any) -> Any:
+    def _connect(self, call: Call, database: FilePath, *args: Any, **kwargs: Any) -> Any:
         is_file = not str(database).startswith((":memory:", "file:"))
         return call(self._for_writing(database, keep=True) if is_file else database, *args, **kwargs)
 
 
-def _exists(path: Any) -> bool:
+def _exists(path: FilePath) -> bool:
     """On the disk itself: this ``lstat`` was imported before the patch."""
     try:
         lstat(path)

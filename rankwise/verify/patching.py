@@ -9,16 +9,17 @@ from typing import Any
 
 from rankwise.lightning.import_hook import when_imported
 
+Call = Callable[..., Any]
 _import_hooks = ExitStack()  # never closed: it only keeps them alive
 
 
-def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+def around(owner: object, name: str, wrapper: Call) -> None:
     """Replace a function or method by ``wrapper``, which gets the present one as its first argument."""
     original = getattr(owner, name)
     setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
-def around_everywhere(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+def around_everywhere(function: Call, wrapper: Call) -> None:
     """``around``, in each of our modules that has imported ``function``."""
     for name, module in list(sys.modules.items()):
         if name.startswith("rankwise.") and vars(module).get(function.__name__) is function:

@@ -3,20 +3,21 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import rankwise.connector
 import rankwise.lightning.connector
 from rankwise.connector import Flags, Machine
 from rankwise.connector.flags import is_auto
+from rankwise.connector.resolution import named_strategy
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.registration import register
 from rankwise.lightning.translation.choices import shown
 from rankwise.plan import Plan
 from rankwise.precision import Precision
-from rankwise.registry import PRECISIONS, STRATEGIES
+from rankwise.registry import PRECISIONS
 from rankwise.strategies import Strategy
-from rankwise.verify.patching import around
+from rankwise.verify.patching import Call, around
 from rankwise.verify.request import Outcome, Request
 from rankwise.verify.trace import Trace
 
@@ -25,6 +26,19 @@ _SET_ASIDE = ("launcher", "process_group_backend", "gpu_memory_limit", "memory_l
 _WIDE_PRECISIONS = ("32-true", "64-true")
 
 Choose = Callable[[Flags, Mapping[str, str], Machine], tuple[Strategy, Plan]]
+
+
+def take_over(flags: Mapping[str, Any], choose: Call, fail: Callable[[str], NoReturn], **options: str) -> None:
+    """Have ``choose`` make every plan of the script, its Trainer's too. ``flags`` are those that replace its own."""
+
+    def refuse_foreign(is_foreign: Callable[..., bool], namespace: object, strategy: object) -> bool:
+        if is_foreign(namespace, strategy):
+            fail(f"The script's strategy={shown(strategy)} is not one of rankwise's. Name one with --strategy.")
+        return False
+
+    register(**options, **{name: value for name, value in flags.items() if name in ("strategy", "precision")})
+    around(rankwise.connector, "choose", choose)
+    around(rankwise.lightning.connector, "is_foreign", refuse_foreign)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +52,10 @@ class Planner:
     """The one process needs the strategy too, because its settings define part of the training."""
 
     def install(self) -> None:
-        named = {name: value for name, value in self.request.flags.items() if name in ("strategy", "precision")}
-        register(accelerator="cpu", **named)
-        around(rankwise.connector, "choose", self._choose)
-        around(rankwise.lightning.connector, "is_foreign", self._refuse_foreign)
+        take_over(self.request.flags, self._choose, self._give_up, accelerator="cpu")
 
-    def _refuse_foreign(self, is_foreign: Callable[..., bool], namespace: object, strategy: object) -> bool:
-        if is_foreign(namespace, strategy):
-            message = f"The script's strategy={shown(strategy)} is not one of rankwise's. Name one with --strategy."
-            self.trace.end(Outcome(kind="undecided", message=message))
-        return False
+    def _give_up(self, message: str) -> NoReturn:
+        self.trace.end(Outcome(kind="undecided", message=message))
 
     def _choose(self, choose: Choose, flags: Flags, env: Mapping[str, str], machine: Machine) -> tuple[Strategy, Plan]:
         try:
@@ -62,12 +70,11 @@ class Planner:
         strategy = options.pop("strategy", flags.strategy)
         precision = options.pop("precision", None) or self._wide(flags.precision)
         sync_batchnorm = options.pop("sync_batchnorm", flags.sync_batchnorm)
-        if is_auto(strategy) or (request.world_size > 1 and not _made(strategy).needs.several_devices):
+        if is_auto(strategy) or (request.world_size > 1 and not named_strategy(strategy)[1].needs.several_devices):
             strategy = "ddp"
-        made = _made(strategy)
+        _, made = named_strategy(strategy)
         if made.needs.distributed_type == "auto_fit":
-            message = "auto_fit chooses by the devices' memory. Name the strategy to check with --strategy."
-            self.trace.end(Outcome(kind="undecided", message=message))
+            self._give_up("auto_fit chooses by the devices' memory. Name the strategy to check with --strategy.")
         scripts = {**made.given_options, **flags.options}
         asked = (scripts | options).get("launcher") or made.needs.launchers[0]
         can_fork = request.num_nodes == 1 and "fork" in made.needs.launchers
@@ -100,8 +107,3 @@ class Planner:
             f"32-true replaced the script's {name}, whose rounding hides errors. --precision overrides that.",
         )
         return "32-true"
-
-
-def _made(strategy: Any) -> Strategy:
-    made: Strategy = strategy if isinstance(strategy, Strategy) else STRATEGIES.create(strategy)
-    return made

@@ -19,8 +19,8 @@ from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
 from rankwise.strategies import Strategy
 from rankwise.verify.batches import LoaderFacts, RecordedBatch, batch_name, record_samples, samples_name
-from rankwise.verify.observer import Call, Observer, buffers_in, parameters_in, trained_by
-from rankwise.verify.patching import around
+from rankwise.verify.observer import Observer, buffers_in, parameters_in, trained_by
+from rankwise.verify.patching import Call, around
 from rankwise.verify.request import Outcome, Request
 from rankwise.verify.trace import PICKLING_ERRORS, Trace
 

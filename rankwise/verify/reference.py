@@ -24,9 +24,10 @@ from rankwise.verify.batches import LoaderFacts, Replay, ReplayReader, batch_nam
 from rankwise.verify.evidence import Evidence, Site
 from rankwise.verify.joining import JoinError, concatenate_tensors
 from rankwise.verify.measures import GradientGap, default_tolerance, weight_gap
-from rankwise.verify.observer import Call, Observer, buffers_in, parameters_in, trained_by
+from rankwise.verify.observer import Observer, buffers_in, parameters_in, trained_by
+from rankwise.verify.patching import Call
 from rankwise.verify.recorder import Snapshot
-from rankwise.verify.request import Difference, Outcome, Request
+from rankwise.verify.request import Difference, Ending, Outcome, Request
 from rankwise.verify.step import Step
 from rankwise.verify.trace import Trace
 
@@ -215,5 +216,5 @@ class Reference(Observer):
     def _differ(self, **fields: Any) -> NoReturn:
         self._end("differs", difference=Difference(step=self.steps + 1, **fields))
 
-    def _end(self, kind: Any, **fields: Any) -> NoReturn:
+    def _end(self, kind: Ending, **fields: Any) -> NoReturn:
         self.trace.end(Outcome(kind=kind, steps=self.steps, largest=self._largest, **fields))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+Ending = Literal["finished", "differs", "failed", "undecided", "relaunch", "regroup"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -49,7 +51,7 @@ class Outcome:
     "relaunch" and "regroup" ask for another try: with ranks that the script starts, and with smaller batches.
     """
 
-    kind: Literal["finished", "differs", "failed", "undecided", "relaunch", "regroup"]
+    kind: Ending
     steps: int = 0
     message: str = ""
     details: str = ""

@@ -22,17 +22,11 @@ from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization import optimizers as stock
 from rankwise.lightning.internals.optimization.gradients import GradientHooks
 from rankwise.lightning.internals.optimization.losses import ReturnedLoss
-from rankwise.lightning.internals.stock_types import (
-    CheckpointIO,
-    LightningModule,
-    LightningOptimizer,
-    LRSchedulerConfig,
-    Trainer,
-)
+from rankwise.lightning.internals.stock_types import LightningModule, LightningOptimizer, LRSchedulerConfig, Trainer
 from rankwise.lightning.launcher import TrainerLauncher
 from rankwise.lightning.precision import PrecisionBridge, precision_plugin_for
 from rankwise.lightning.ranks import RankBridge
-from rankwise.strategies import Strategy
+from rankwise.lightning.translation.connection import Connection
 
 T = TypeVar("T")
 
@@ -45,14 +39,17 @@ class Bridge(RankBridge):
     restore_checkpoint_after_setup = False
     adjustments = Adjustments()  # set during one of the Trainer's calls
 
-    def __init__(self, core: Strategy, namespace: Namespace, precision: object = None) -> None:
-        super().__init__(core, namespace)
+    def __init__(self, connection: Connection, namespace: Namespace) -> None:
+        super().__init__(connection, namespace)
+        core = self.core
         self._hooks = GradientHooks(namespace, core)
         self.returned_loss = ReturnedLoss(core)
         self._while_attached = ExitStack()
-        self._precision_plugin = precision_plugin_for(core, namespace, precision)
-        self.checkpoints = Checkpoints(core, namespace)
-        self.launcher = TrainerLauncher(core, namespace, self.checkpoints, self.returned_loss, self.cluster_environment)
+        self._precision_plugin = precision_plugin_for(core, namespace, connection.precision)
+        self.checkpoints: Checkpoints = Checkpoints(core, namespace, connection.checkpoint_io)
+        self.launcher = TrainerLauncher(
+            core, namespace, self.checkpoints, self.returned_loss, self.cluster_environment, connection.late_plan
+        )
         self.lr_scheduler_configs: list[LRSchedulerConfig] = []
         self._lightning_module: LightningModule | None = None
         self._optimizers: list[Optimizer] = []
@@ -66,8 +63,7 @@ class Bridge(RankBridge):
         return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.namespace.register_strategy(type(self), single_device=isinstance(self, SingleDeviceBridge))
+        super().__setstate__(state)
         self.optimizers = self._optimizers
 
     @property
@@ -189,7 +185,7 @@ class Bridge(RankBridge):
         loaders = self.adjustments.loaders
         return dataloader if loaders is None else loaders.process(dataloader)
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         device = device or self.root_device
         if self._lightning_module is None:
             return to_device(batch, device)
@@ -248,14 +244,6 @@ class Bridge(RankBridge):
 
     # Checkpoints.
 
-    @property
-    def checkpoint_io(self) -> CheckpointIO:
-        return cast(CheckpointIO, self.checkpoints.io)
-
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        self.checkpoints.io = io
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self.checkpoints.weights(self._module)
 
@@ -298,16 +286,8 @@ def _whole_batch(outputs: T) -> T:
 
 
 class SingleDeviceBridge(Bridge):
-    """Counts as a ``SingleDeviceStrategy``."""
+    counts_as = "SingleDeviceStrategy"
 
 
 class ParallelBridge(Bridge):
-    """Counts as a ``DDPStrategy``: libraries test for that, and silently stop synchronising when it is false."""
-
-
-def bridge_for(core: Strategy, namespace: Namespace, precision: object = None) -> Bridge:
-    """``precision`` is the user's choice, which may be one of Lightning's plugins."""
-    single_device = not core.needs.several_devices
-    bridge = SingleDeviceBridge if single_device else ParallelBridge
-    namespace.register_strategy(bridge, single_device=single_device)
-    return bridge(core, namespace, precision)
+    counts_as = "DDPStrategy"  # libraries test for that, and silently stop synchronising when it is false

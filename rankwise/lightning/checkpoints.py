@@ -18,17 +18,68 @@ from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError, RankFailedError
 from rankwise.lightning.internals.checkpoints import saving
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.internals.stock_types import LightningModule
+from rankwise.lightning.internals.stock_types import CheckpointIO, LightningModule
 from rankwise.rank_zero import log, rank_zero_warn
 from rankwise.strategies import Strategy
 from rankwise.strategies.stand_ins import put_whole_weights
 
 
-class Checkpoints:
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+class CheckpointFiles:
+    """What a Trainer and a Fabric share: the ``CheckpointIO``, and the choice between it and our own storage."""
+
+    def __init__(self, core: Strategy, namespace: Namespace, io: CheckpointIO | None = None) -> None:
         self._core = core
         self._namespace = namespace
-        self._io: Any = self._plugins.TorchCheckpointIO()
+        self.io: Any = self._plugins.TorchCheckpointIO()
+        if io is not None:
+            self.use(io)
+
+    @property
+    def _plugins(self) -> Any:
+        return self._namespace.module("plugins")
+
+    def use(self, io: CheckpointIO) -> None:
+        if storage.is_sharded(self._core.context) and type(io) is not self._plugins.TorchCheckpointIO:
+            raise ConfigurationError(
+                f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
+                "whole checkpoints. Drop the format, or the plugin: sharded saves take URLs, and a Trainer's are "
+                "asynchronous."
+            )
+        self.io = io
+
+    @property
+    def _io_is_users(self) -> bool:
+        """Lightning's default is not used: it holds the file in memory twice, and does not sync it."""
+        return type(self.io) is not self._plugins.TorchCheckpointIO
+
+    def _check_options(self, storage_options: object) -> None:
+        if storage_options is not None and not self._io_is_users:
+            raise ConfigurationError(
+                f"storage_options={storage_options!r} is for a CheckpointIO plugin, and this {self._namespace.serves} "
+                "has none. Add one, or configure the file system through fsspec."
+            )
+
+    def _save_with_plugin(self, checkpoint: dict[str, Any], path: PathLike, storage_options: object) -> None:
+        with reported("save", path, self._core.collective):
+            if self._core.is_rank_zero:
+                self._core.saves.note_path(path)
+                self.io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+    def _trusts_files(self, weights_only: bool | None) -> bool:
+        """Lightning 2.5 and its plugins unpickle everything, and have no argument to say otherwise."""
+        return weights_only is None and "weights_only" not in inspect.signature(self.io.load_checkpoint).parameters
+
+    def _load_with_plugin(self, path: PathLike, weights_only: bool | None) -> object:
+        options = {} if self._trusts_files(weights_only) else {"weights_only": weights_only}
+        try:
+            return self.io.load_checkpoint(path, **options)
+        except FileNotFoundError as error:
+            raise MissingCheckpointError(str(error)) from error
+
+
+class Checkpoints(CheckpointFiles):
+    def __init__(self, core: Strategy, namespace: Namespace, io: CheckpointIO | None) -> None:
+        super().__init__(core, namespace, io)
         self.from_ranks: dict[str, Any] = {}
         """After a spawn or fork: the optimizer and scheduler states of the ranks, which this process has none of."""
         self._fitted: tuple[TrainingState, list[Optimizer]] | None = None
@@ -43,28 +94,9 @@ class Checkpoints:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | ({"_fitted": None} if self._core.attached else {})  # as the engine's copy has no state
 
-    @property
-    def _plugins(self) -> Any:
-        return self._namespace.module("plugins")
-
-    @property
-    def io(self) -> Any:
-        return self._io
-
-    @io.setter
-    def io(self, io: Any) -> None:
-        if storage.is_sharded(self._core.context) and type(io) is not self._plugins.TorchCheckpointIO:
-            raise ConfigurationError(
-                f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
-                "whole checkpoints. Drop the format, or the plugin: sharded saves are asynchronous and take URLs."
-            )
+    def use(self, io: CheckpointIO) -> None:
+        super().use(io)
         saving.complete_wrapper(self._namespace, io)
-        self._io = io
-
-    @property
-    def _io_is_users(self) -> bool:
-        """Lightning's default is not used: it holds the file in memory twice, and does not sync it."""
-        return type(self._io) is not self._plugins.TorchCheckpointIO
 
     # One of the Trainer's calls.
 
@@ -91,7 +123,7 @@ class Checkpoints:
     def before_release(self, *, failed: bool) -> None:
         self._core.saves.finish(failed=failed)
         if self._io_is_users:
-            self._io.teardown()
+            self.io.teardown()
 
     # Saving.
 
@@ -145,20 +177,13 @@ class Checkpoints:
         if core.attached:
             put_whole_weights(checkpoint, core.state, core.collective)
         storage.complete(core.context, core.plan, core.saves, checkpoint)
+        self._check_options(storage_options)
         if not self._io_is_users:
-            if storage_options is not None:
-                raise ConfigurationError(
-                    f"storage_options={storage_options!r} is for a CheckpointIO plugin, and this Trainer has none. "
-                    "Add one, or configure the file system through fsspec."
-                )
             storage.save(core.context, core.saves, checkpoint, path, self._snapshot, overlap=core.attached)
             return
-        with reported("save", path, core.collective):
-            if core.is_rank_zero:
-                core.saves.note_path(path)
-                self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        if isinstance(self._io, self._plugins.AsyncCheckpointIO):
-            core.saves.under_way = saving.PluginSave(self._io, path, core.collective)
+        self._save_with_plugin(checkpoint, path, storage_options)
+        if isinstance(self.io, self._plugins.AsyncCheckpointIO):
+            core.saves.under_way = saving.PluginSave(self.io, path, core.collective)
 
     def _refuses(self, path: PathLike) -> bool:
         """After a failure, never let shards or a caller's untrained weights take a checkpoint's name."""
@@ -182,7 +207,7 @@ class Checkpoints:
         if (save := core.saves.under_way) is not None:
             save.then_remove(path)
         elif core.is_rank_zero and self._io_is_users:
-            self._io.remove_checkpoint(path)
+            self.io.remove_checkpoint(path)
         elif core.is_rank_zero:
             storage.remove(path, core.context.layout)
 
@@ -217,34 +242,22 @@ class Checkpoints:
     def peek(self, path: PathLike, weights_only: bool | None) -> object:
         """The checkpoint, if possible without its tensors' values. Never communicates."""
         if self._io_is_users and not single.is_torch_archive(path):
-            return self._read_with_plugin(path, weights_only)
+            return self._load_with_plugin(path, weights_only)
         try:
             return storage.peek(path, weights_only=False if self._trusts_files(weights_only) else weights_only)
         except single.UntrustedCheckpointError:
             if not self._io_is_users:
                 raise
-            return self._read_with_plugin(path, weights_only)
+            return self._load_with_plugin(path, weights_only)
 
     def _read(self, path: PathLike, weights_only: bool | None) -> storage.Loaded:
         if str(path).startswith(("http://", "https://")):  # Lightning caches downloads
-            return storage.Loaded(self._read_with_plugin(path, weights_only))
+            return storage.Loaded(self._load_with_plugin(path, weights_only))
         if self._io_is_users:
             identity = single.check(Location.of(path)) if single.is_torch_archive(path) else None
-            return storage.Loaded(self._read_with_plugin(path, weights_only), identity)
+            return storage.Loaded(self._load_with_plugin(path, weights_only), identity)
         weights_only = False if self._trusts_files(weights_only) else weights_only
         return storage.read(path, weights_only=weights_only, mapped=self._core.needs.partitions_state)
-
-    def _read_with_plugin(self, path: PathLike, weights_only: bool | None) -> object:
-        try:
-            if self._trusts_files(weights_only):
-                return self._io.load_checkpoint(path)
-            return self._io.load_checkpoint(path, weights_only=weights_only)
-        except FileNotFoundError as error:
-            raise MissingCheckpointError(str(error)) from error
-
-    def _trusts_files(self, weights_only: bool | None) -> bool:
-        """Lightning 2.5 and its plugins unpickle everything, and have no argument to say otherwise."""
-        return weights_only is None and "weights_only" not in inspect.signature(self._io.load_checkpoint).parameters
 
     def _restorer(self, state: TrainingState) -> Restorer:
         return Restorer(self._source, state, self._core.collective)

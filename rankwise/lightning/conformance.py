@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -16,7 +17,7 @@ from rankwise.lightning.trainer import Trainer
 class Task(pl.LightningModule):
     """Trains a recipe's network. Without a ``network``, it builds one in ``configure_model``."""
 
-    def __init__(self, recipe: Any, network: Any = None, save_start_to: Any = None) -> None:
+    def __init__(self, recipe: Any, network: Any = None, save_start_to: Path | None = None) -> None:
         super().__init__()
         self.recipe = recipe
         self.network = network

@@ -97,7 +97,7 @@ def _refuse_unknown(flags: dict[str, object], known: list[str]) -> None:
             )
 
 
-def _entry_point(trainer_class: Any, namespace: Namespace, name: str) -> Callable[..., Any]:
+def _entry_point(trainer_class: type, namespace: Namespace, name: str) -> Callable[..., Any]:
     stock_method = getattr(trainer_class.__bases__[-1], name)
 
     @wraps(stock_method)

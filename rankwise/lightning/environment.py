@@ -20,10 +20,10 @@ _STOCK = {"slurm": "SLURMEnvironment", "torchelastic": "TorchElasticEnvironment"
 class ClusterView(CountsAsStock):
     """Answers from the plan, and counts as the environment that the user passed or that Lightning would detect."""
 
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
+    def __init__(self, core: Strategy, namespace: Namespace, given: ClusterEnvironment | None) -> None:
         self._core = core
         self._namespace = namespace
-        self.given: ClusterEnvironment | None = None
+        self.given = given
 
     def _behind(self) -> ClusterEnvironment:
         plan = self._core.plan

@@ -13,13 +13,14 @@ from rankwise.launchers.script import sibling_processes
 from rankwise.lightning.checkpoints import Checkpoints
 from rankwise.lightning.environment import ClusterView
 from rankwise.lightning.exceptions import as_lightnings_too
-from rankwise.lightning.internals import log_folders, outcome, stock_classes
+from rankwise.lightning.internals import log_folders, outcome
 from rankwise.lightning.internals.adjustments import adjust
 from rankwise.lightning.internals.callbacks import adapting
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization.losses import ReturnedLoss
 from rankwise.lightning.internals.optimization.optimizers import workload_of
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_classes import CountsAsStock, stock_launcher
 from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.lightning.translation.accelerators import set_up_device
 from rankwise.lightning.translation.clusters import EnvironmentCluster
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False, repr=False)
-class TrainerLauncher(stock_classes.CountsAsStock):
+class TrainerLauncher(CountsAsStock):
     """Lightning hands every fit, validate, test and predict to this, on one device too."""
 
     core: Strategy
@@ -38,18 +39,17 @@ class TrainerLauncher(stock_classes.CountsAsStock):
     checkpoints: Checkpoints
     returned_loss: ReturnedLoss
     cluster_environment: ClusterView
+    late_plan: Callable[[], Plan] | None
+    """For a Trainer of several nodes that was built outside its job."""
     torch_flags: dict[str, bool | None] = field(default_factory=dict)
     """The Trainer's ``deterministic`` and ``benchmark``, which Lightning sets only in the process that builds it."""
-    late_plan: Callable[[], Plan] | None = None
-    """For a Trainer of several nodes that was built outside its job."""
     _predicts: bool = False
 
     def _stock_class(self) -> type:
         # Lightning takes its spawning launcher to mean that no predictions can come back.
         if self._predicts or not self.core.needs.several_devices:
-            return cast(type, stock_classes.any_launcher(self.namespace))
-        choose = stock_classes.spawning_launcher if self._spawns else stock_classes.script_launcher
-        return cast(type, choose(self.namespace))
+            return cast(type, stock_launcher(self.namespace, "any"))
+        return cast(type, stock_launcher(self.namespace, "spawning" if self._spawns else "script"))
 
     @property
     def _spawns(self) -> bool:
@@ -79,10 +79,10 @@ class TrainerLauncher(stock_classes.CountsAsStock):
             process.send_signal(signum)
 
     def get_extra_results(self, trainer: Trainer) -> dict[str, object]:
-        return dict(stock_classes.spawning_launcher(self.namespace).get_extra_results(self, trainer))
+        return dict(stock_launcher(self.namespace, "spawning").get_extra_results(self, trainer))
 
     def update_main_process_results(self, trainer: Trainer, extra: dict[str, object]) -> None:
-        stock_classes.spawning_launcher(self.namespace).update_main_process_results(self, trainer, extra)
+        stock_launcher(self.namespace, "spawning").update_main_process_results(self, trainer, extra)
 
     def launch(self, function: Callable[..., T], *args: object, trainer: Trainer | None = None, **kwargs: object) -> T:
         call = partial(function, *args, **kwargs)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from torch.optim import Optimizer
 
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.optimization.optimizers import unwrap_optimizer
-from rankwise.lightning.internals.stock_types import LightningModule, Precision
+from rankwise.lightning.internals.stock_classes import derived
+from rankwise.lightning.internals.stock_types import LightningModule
 from rankwise.strategies import Strategy
 from rankwise.strategies.gradients import parameters_of
 
@@ -19,16 +19,42 @@ from rankwise.strategies.gradients import parameters_of
 LOSS_SCALE_KEY = "MixedPrecision"
 
 
-class PrecisionBridge:
+class SharedPrecision:
+    """What the plugins of a Trainer and of a Fabric answer alike."""
+
+    _core: Strategy
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self._core.scaler, "scaler", None)
+
+    def module_init_context(self) -> AbstractContextManager[object]:
+        return self._core.precision.building()
+
+    tensor_init_context = module_init_context
+
+    def forward_context(self) -> AbstractContextManager[object]:
+        return self._core.precision.computing(self._core.device)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        self._core.precision.convert_module(module)
+        return module
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._core.scaler is None else dict(self._core.scaler.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict and self._core.scaler is not None:
+            self._core.scaler.load_state_dict(state_dict)
+
+
+class PrecisionBridge(SharedPrecision):
     """Answers Lightning's questions about precision from the strategy, which owns it."""
 
-    def __init__(self, core: Strategy, namespace: Namespace, given: Precision | None) -> None:
+    def __init__(self, core: Strategy, namespace: Namespace, given: object) -> None:
         vars(self).update(vars(given) if given is not None else {})  # for the attributes of a subclass
         self._core = core
         self._namespace = namespace
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        return _blank, (type(self).__bases__[-1],), vars(self)
 
     @property
     def device(self) -> str:
@@ -42,18 +68,8 @@ class PrecisionBridge:
     def precision(self) -> str:
         return self._core.precision.name
 
-    @property
-    def scaler(self) -> torch.amp.GradScaler | None:
-        return getattr(self._core.scaler, "scaler", None)
-
-    def convert_input(self, data: Any) -> Any:
+    def convert_input(self, data: object) -> Any:
         return self._core.precision.convert_input(data)
-
-    def module_init_context(self) -> AbstractContextManager[object]:
-        return self._core.precision.building()
-
-    def forward_context(self) -> AbstractContextManager[object]:
-        return self._core.precision.computing(self._core.device)
 
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:
         """Only the hooks: ``backward`` scales the loss."""
@@ -70,9 +86,8 @@ class PrecisionBridge:
     ) -> Any:
         return model.trainer.strategy.optimizer_step(optimizer, closure, model, **kwargs)
 
-    tensor_init_context = module_init_context
-    autocast_context_manager = forward_context
-    train_step_context = val_step_context = test_step_context = predict_step_context = forward_context
+    autocast_context_manager = SharedPrecision.forward_context
+    train_step_context = val_step_context = test_step_context = predict_step_context = autocast_context_manager
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         return iter(parameters_of(optimizer))
@@ -93,17 +108,6 @@ class PrecisionBridge:
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         self._core.stepper.finish(unwrap_optimizer(self._namespace, optimizer))
 
-    def convert_module(self, module: nn.Module) -> nn.Module:
-        self._core.precision.convert_module(module)
-        return module
-
-    def state_dict(self) -> dict[str, Any]:
-        return {} if self._core.scaler is None else dict(self._core.scaler.state_dict())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict and self._core.scaler is not None:
-            self._core.scaler.load_state_dict(state_dict)
-
     def teardown(self) -> None:
         """The strategy has undone what it set up."""
 
@@ -115,24 +119,20 @@ class PrecisionBridge:
         self.load_state_dict(checkpoint.get(LOSS_SCALE_KEY) or checkpoint.get("native_amp_scaling_state", {}))
 
 
-def precision_plugin_for(core: Strategy, namespace: Namespace, given: object = None) -> PrecisionBridge:
+def precision_plugin_for(core: Strategy, namespace: Namespace, given: object) -> PrecisionBridge:
     """An instance of the class that was given or that Lightning would choose: callbacks read the dtype off that."""
+    given = getattr(core.precision, "plugin", given)
+    is_stock = isinstance(given, namespace.module("plugins").Precision)
+    stock = type(given) if is_stock else lightnings_choice(core, namespace)
+    # Lightning's plugins take no virtual subclasses. It files their state under the class's name.
+    kind: type[PrecisionBridge] = derived(PrecisionBridge, stock, name=stock.__name__)
+    return kind(core, namespace, given if is_stock else None)
+
+
+def lightnings_choice(core: Strategy, namespace: Namespace) -> type:
+    """The class of the plugin that Lightning would use for this precision."""
     plugins, policy = namespace.module("plugins"), core.precision
-    given = getattr(policy, "plugin", given)
-    if isinstance(given, plugins.Precision):
-        kind: type = type(given)
-        return _subclass_of(kind)(core, namespace, given)
     halves = dict.fromkeys((torch.float16, torch.bfloat16), plugins.HalfPrecision)
     by_dtype: dict[torch.dtype | None, type] = {torch.float64: plugins.DoublePrecision, **halves}
-    stock = plugins.MixedPrecision if policy.autocast else by_dtype.get(policy.dtype, plugins.Precision)
-    return _subclass_of(stock)(core, namespace, None)
-
-
-@cache
-def _subclass_of(stock: type) -> type[PrecisionBridge]:
-    # Lightning's plugins take no virtual subclasses. It files their state under the class's name.
-    return type(stock.__name__, (PrecisionBridge, stock), {"__module__": __name__})
-
-
-def _blank(stock: type) -> PrecisionBridge:
-    return object.__new__(_subclass_of(stock))
+    stock: type = plugins.MixedPrecision if policy.autocast else by_dtype.get(policy.dtype, plugins.Precision)
+    return stock

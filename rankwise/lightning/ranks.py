@@ -14,9 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from rankwise.collectives import Collective, SerialCollective
 from rankwise.collectives.torch_group import TorchCollective
 from rankwise.health.timings import Timings
+from rankwise.lightning.checkpoints import CheckpointFiles
 from rankwise.lightning.environment import ClusterView, require_unchanged
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.internals.stock_types import Accelerator, ClusterEnvironment
+from rankwise.lightning.internals.stock_types import Accelerator, CheckpointIO
+from rankwise.lightning.translation.connection import Connection
 from rankwise.plan import Plan
 from rankwise.strategies import Strategy
 
@@ -26,11 +28,17 @@ T = TypeVar("T")
 class RankBridge:
     """The part of ``trainer.strategy`` that knows no model."""
 
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
-        self.core = core
+    checkpoints: CheckpointFiles
+    counts_as: str
+    """The name of Lightning's strategy of which this class is a virtual subclass."""
+
+    def __init__(self, connection: Connection, namespace: Namespace) -> None:
+        self.core = core = connection.core
         self.namespace = namespace
-        self.accelerator: Accelerator = namespace.accelerator(core.plan.accelerator)
-        self._environment = ClusterView(core, namespace)
+        # The objects that the user passed show where Lightning's own strategies show them.
+        self.accelerator: Accelerator = connection.accelerator or namespace.accelerator(core.plan.accelerator)
+        self._environment = ClusterView(core, namespace, connection.environment)
+        self._register()
         if core.world_size > 1:
             namespace.share_rank(core.rank, joined=core.joined)
         stock = namespace.module("strategies").Strategy
@@ -38,12 +46,12 @@ class RankBridge:
             # Lightning takes any other method than its own for sharding, and then warns in trainer.init_module().
             vars(self)["model_sharded_context"] = MethodType(stock.model_sharded_context, self)
 
-    def adopt_plugins(self, *, accelerator: Accelerator | None, environment: ClusterEnvironment | None) -> None:
-        """Show the Lightning objects that the user passed, if any, where Lightning's own strategies show them."""
-        if accelerator is not None:
-            self.accelerator = accelerator
-        if isinstance(environment, self.namespace.module("plugins").ClusterEnvironment):
-            self._environment.given = environment
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        getattr(self.namespace.module("strategies"), self.counts_as).register(type(self))
 
     def __repr__(self) -> str:
         return f"<rankwise bridge to {self.core!r}>"
@@ -70,6 +78,14 @@ class RankBridge:
     @cluster_environment.setter
     def cluster_environment(self, environment: object) -> None:
         require_unchanged(self.namespace, "cluster_environment", environment, self._environment, "plugins=")
+
+    @property
+    def checkpoint_io(self) -> Any:
+        return self.checkpoints.io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self.checkpoints.use(io)
 
     @property
     def strategy_name(self) -> str:
@@ -171,7 +187,7 @@ class RankBridge:
     def broadcast(self, obj: T, src: int = 0) -> T:
         return self.core.broadcast(obj, src)
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: object, group: object = None, reduce_op: Any = "mean") -> Any:
         collective = self.collective_for(group)
         if not isinstance(tensor, Tensor) or collective.size == 1:
             return tensor
@@ -181,7 +197,7 @@ class RankBridge:
         tensor.detach().copy_(reduced)  # Lightning reduces in place, and callers rely on it
         return tensor
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Any:
         if not (self.core.needs.several_devices and self.core.joined):
             return tensor  # as Lightning's strategies do on one device, and outside the ranks
         return self.collective_for(group).all_gather(tensor, sync_grads=sync_grads)

@@ -14,9 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from rankwise.checkpoints import storage
 from rankwise.checkpoints.files import PathLike
-from rankwise.errors import ConfigurationError
 from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.fabric.building import building
 from rankwise.lightning.fabric.checkpoints import FabricCheckpoints, Filters
@@ -26,8 +24,8 @@ from rankwise.lightning.fabric.loaders import SplitLoader
 from rankwise.lightning.fabric.models import FabricModels
 from rankwise.lightning.fabric.precision import precision_for
 from rankwise.lightning.internals.fabric.namespace import FabricNamespace
-from rankwise.lightning.internals.stock_types import Accelerator, ClusterEnvironment
 from rankwise.lightning.ranks import RankBridge
+from rankwise.lightning.translation.connection import Connection
 from rankwise.strategies import Strategy
 
 T = TypeVar("T")
@@ -36,34 +34,19 @@ T = TypeVar("T")
 class FabricBridge(RankBridge):
     """``fabric.strategy``. Scripts branch on its class, so each subclass counts as one of Fabric's strategies."""
 
-    counts_as: str
     namespace: FabricNamespace
 
-    def __init__(
-        self,
-        core: Strategy,
-        namespace: FabricNamespace,
-        accelerator: Accelerator | None,
-        environment: ClusterEnvironment | None,
-    ) -> None:
-        super().__init__(core, namespace)
-        self.adopt_plugins(accelerator=accelerator, environment=environment)
-        self.launcher = FabricLauncher(core, namespace, self.accelerator)
+    def __init__(self, connection: Connection, namespace: FabricNamespace) -> None:
+        super().__init__(connection, namespace)
+        core = self.core
+        self.launcher = FabricLauncher(core, namespace, self.accelerator, connection.late_plan)
         self.models = FabricModels(core)
         self.precision = precision_for(core, self.models, namespace)
-        self.checkpoints = FabricCheckpoints(core, namespace)
-        self._register()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._register()
-
-    def _register(self) -> None:
-        getattr(self.namespace.fabric("strategies"), self.counts_as).register(type(self))
+        self.checkpoints: FabricCheckpoints = FabricCheckpoints(core, namespace, connection.checkpoint_io)
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """The launched function, in a rank. By now ``auto_fit`` has chosen the engine."""
-        self.__class__ = _kind_for(self.core)
+        self.__class__ = kind_for(self.core)
         self._register()
         return function(*args, **kwargs)
 
@@ -133,7 +116,7 @@ class FabricBridge(RankBridge):
     def process_dataloader(self, dataloader: DataLoader[Any]) -> DataLoader[Any]:
         return dataloader
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None) -> Any:
         return self.namespace.fabric("utilities").move_data_to_device(batch, device or self.root_device)
 
     # The step.
@@ -162,23 +145,9 @@ class FabricBridge(RankBridge):
             with self.models.using(optimizer) as own:
                 self.core.stepper.clip(own, value=clip_val)
 
-    def all_reduce(self, tensor: Any, group: object = None, reduce_op: object = "mean") -> Any:
-        return self.reduce(tensor, group, reduce_op)
+    all_reduce = RankBridge.reduce
 
     # Checkpoints.
-
-    @property
-    def checkpoint_io(self) -> Any:
-        return self.checkpoints.io
-
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: object) -> None:
-        if storage.is_sharded(self.core.context) and type(io) is not self.namespace.fabric("plugins").TorchCheckpointIO:
-            raise ConfigurationError(
-                f"checkpoint_format='sharded' has every rank write a part, but the plugin {type(io).__name__} takes "
-                "whole checkpoints. Drop the format, or the plugin."
-            )
-        self.checkpoints.io = io
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return self.checkpoints.state_of(module).weights()
@@ -214,7 +183,7 @@ class FabricBridge(RankBridge):
             return self.checkpoints.load(path, {} if state is None else state, strict, weights_only)
 
 
-def _unmoved(batch: Any) -> Any:
+def _unmoved(batch: T) -> T:
     return batch
 
 
@@ -252,12 +221,6 @@ class ParallelBridge(FabricBridge):
     counts_as = "DDPStrategy"
 
 
-def bridge_for(
-    core: Strategy, namespace: FabricNamespace, accelerator: Accelerator | None, environment: ClusterEnvironment | None
-) -> FabricBridge:
-    return _kind_for(core)(core, namespace, accelerator, environment)
-
-
-def _kind_for(core: Strategy) -> type[FabricBridge]:
+def kind_for(core: Strategy) -> type[FabricBridge]:
     kinds = {"fsdp": FSDPBridge, "deepspeed": DeepSpeedBridge, "model_parallel": ModelParallelBridge, "xla": XLABridge}
     return kinds.get(core.plan.distributed_type, ParallelBridge) if core.needs.several_devices else SingleDeviceBridge

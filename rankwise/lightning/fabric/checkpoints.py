@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -23,25 +22,22 @@ from rankwise.collectives import Collective, SerialCollective
 from rankwise.data.inspection import is_stateful
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import CheckpointError, ConfigurationError
+from rankwise.lightning.checkpoints import CheckpointFiles
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import CheckpointIO
 from rankwise.strategies import Strategy
 
 Filters = Mapping[str, Callable[[str, Any], bool]]
 
 
-class FabricCheckpoints:
-    def __init__(self, core: Strategy, namespace: Namespace) -> None:
-        self._core, self._namespace = core, namespace
-        self.io = namespace.fabric("plugins").TorchCheckpointIO()
+class FabricCheckpoints(CheckpointFiles):
+    def __init__(self, core: Strategy, namespace: Namespace, io: CheckpointIO | None = None) -> None:
+        super().__init__(core, namespace, io)
         self.loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
         """Those that we split. Scripts skip ahead by themselves, so only one in the state brings its position."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return FabricCheckpoints, (self._core, self._namespace), {"io": self.io}  # split loaders do not travel
-
-    @property
-    def io_is_users(self) -> bool:
-        return type(self.io) is not self._namespace.fabric("plugins").TorchCheckpointIO
 
     def state_of(self, item: nn.Module | Optimizer) -> TrainingState:
         """The engine's for what it holds, and a plain one for anything else."""
@@ -66,8 +62,7 @@ class FabricCheckpoints:
         core = self._core
         if layout.OURS in state:
             raise ConfigurationError(f"The state has the key {layout.OURS!r}, which rankwise uses. Choose another.")
-        if storage_options is not None and not self.io_is_users:
-            raise ConfigurationError(f"storage_options={storage_options!r} needs a CheckpointIO plugin. Add one.")
+        self._check_options(storage_options)
         with operation("save_checkpoint", sealed=True):
             for model in core.models.trained:
                 with core.models.using(model):
@@ -82,13 +77,10 @@ class FabricCheckpoints:
                 checkpoint[layout.OURS] |= progress
             elif snapshot is None:  # weights alone are often loaded strictly, key by key
                 del checkpoint[layout.OURS]
-            if not self.io_is_users:
-                # Not in the background: scripts read, copy and upload a checkpoint as soon as save() returns.
+            if self._io_is_users:
+                self._save_with_plugin(checkpoint, path, storage_options)
+            else:  # not in the background: scripts read, copy and upload a checkpoint as soon as save() returns
                 storage.save(core.context, core.saves, checkpoint, path, snapshot, overlap=False)
-                return
-            with reported("save", path, core.collective):
-                if core.is_rank_zero:
-                    self.io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def _saved(self, item: Any, snapshot: Snapshot | None) -> Any:
         keep = self._core.is_rank_zero
@@ -155,16 +147,11 @@ class FabricCheckpoints:
         self, path: PathLike, weights_only: bool | None, ranks: Collective
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The user's entries, and ours."""
-        # Lightning 2.5 and its plugins unpickle everything, and have no argument to say otherwise.
-        is_trusting = (
-            weights_only is None and "weights_only" not in inspect.signature(self.io.load_checkpoint).parameters
-        )
         with reported("load", path, ranks):
-            if self.io_is_users or str(path).startswith(("http://", "https://")):
-                options = {} if is_trusting else {"weights_only": weights_only}
-                loaded = storage.Loaded(self.io.load_checkpoint(path, **options))
+            if self._io_is_users or str(path).startswith(("http://", "https://")):
+                loaded = storage.Loaded(self._load_with_plugin(path, weights_only))
             else:
-                loaded = storage.read(path, weights_only=False if is_trusting else weights_only)
+                loaded = storage.read(path, weights_only=False if self._trusts_files(weights_only) else weights_only)
             layout.check(loaded.checkpoint, None)
         storage.confirm_same(path, loaded, ranks)
         self._core.saves.note_loaded(loaded.checkpoint)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rankwise.lightning.connector import _collect, _pass_through, connect_choices
+from rankwise.lightning.connector import collect_choices, is_left_to_lightning, pass_through, refuse_mixed_namespaces
 from rankwise.lightning.exceptions import as_lightnings_too
-from rankwise.lightning.fabric.bridge import FabricBridge, bridge_for
+from rankwise.lightning.fabric.bridge import FabricBridge, kind_for
 from rankwise.lightning.internals.fabric.namespace import FabricNamespace
-from rankwise.lightning.internals.stock_strategies import is_foreign
-from rankwise.lightning.translation.plugins import as_list
+from rankwise.lightning.translation.connection import connect_choices
 
 _ONLY_IN_A_TRAINER = {"sync_batchnorm": None, "use_distributed_sampler": None}
 _DECIDE_THE_RANKS = {"strategy", "accelerator", "devices", "num_nodes"}
@@ -27,26 +26,21 @@ def connect_fabric(
         overrides: What was passed to ``register``, which wins.
     """
     with as_lightnings_too(namespace):
-        for flag in ("strategy", "accelerator", "plugins"):
-            for part in as_list(flags[flag]):
-                namespace.refuse_other(part)
+        refuse_mixed_namespaces(namespace, flags)
         own = namespace.with_command_line(flags) | _ONLY_IN_A_TRAINER
         given = own["strategy"]
         own["strategy"] = given.core if isinstance(given, FabricBridge) else namespace.as_in_a_trainer(given)
-        if "strategy" not in overrides and is_foreign(namespace, own["strategy"]):
-            applied: Any = _pass_through(namespace, own | {"strategy": given}, options, overrides)
+        if is_left_to_lightning(namespace, own["strategy"], overrides):
+            applied = pass_through(own | {"strategy": given}, options, overrides)
             return {name: applied[name] if name in overrides else value for name, value in flags.items()}
-        choices = _collect(namespace, own, options, overrides)
+        choices = collect_choices(namespace, own, options, overrides)
         kind, stock = None if "strategy" in overrides else type(given), namespace.fabric("strategies")
         if kind is stock.DataParallelStrategy:
             choices.values["strategy"] = "dp"
-        core, late_plan, _, accelerator, environment, checkpoint_io = connect_choices(namespace, choices)
-        bridge = bridge_for(core, namespace, accelerator, environment)
-        bridge.launcher.late_plan = late_plan
+        connection = connect_choices(namespace, choices)
+        bridge = kind_for(connection.core)(connection, namespace)
         if kind is stock.ModelParallelStrategy:
             bridge.models.parallelize = namespace.parallelize_function(given)
-        if checkpoint_io is not None:
-            bridge.checkpoint_io = checkpoint_io
         # A script that was written for one device has no reason to call launch().
         bridge.launcher.is_implicit |= not _DECIDE_THE_RANKS.isdisjoint(overrides)
         return bridge

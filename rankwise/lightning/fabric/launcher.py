@@ -19,6 +19,7 @@ from rankwise.launchers.base import InProcess
 from rankwise.launchers.script import Script, set_exit_status
 from rankwise.lightning.exceptions import as_lightnings_too
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_types import Accelerator
 from rankwise.lightning.translation.accelerators import set_up_device
 from rankwise.lightning.translation.clusters import EnvironmentCluster
 from rankwise.plan import Plan
@@ -33,11 +34,13 @@ _open_until_exit: list[tuple[weakref.ref[FabricLauncher], Strategy]] = []
 class FabricLauncher:
     """``fabric.strategy.launcher``."""
 
-    def __init__(self, core: Strategy, namespace: Namespace, accelerator: object) -> None:
+    def __init__(
+        self, core: Strategy, namespace: Namespace, accelerator: Accelerator, late_plan: Callable[[], Plan] | None
+    ) -> None:
         self._core, self._namespace, self._accelerator = core, namespace, accelerator
         self.is_implicit = not core.needs.several_devices or core.plan.distributed_type == "dp"
         """Whether the script may leave out ``launch()``."""
-        self.late_plan: Callable[[], Plan] | None = None
+        self.late_plan = late_plan
         """For a Fabric of several nodes that was built outside its job."""
         self._is_running = False
         self._until_the_end: ExitStack | None = None

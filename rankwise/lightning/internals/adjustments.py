@@ -1,12 +1,12 @@
 """What we take over from Lightning on one trainer, for one call, inside the rank. Each part gets what it needs here."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from rankwise.lightning.internals import hints
-from rankwise.lightning.internals.callbacks import adapting, averaging, monitors, replicas, tuner
+from rankwise.lightning.internals.callbacks import adapting, monitors, replicas, tuner
 from rankwise.lightning.internals.checkpoints import ray_train, saving
 from rankwise.lightning.internals.checkpoints.resume import Resume
+from rankwise.lightning.internals.checkpoints.saving import Files
 from rankwise.lightning.internals.data.loaders import Loaders
 from rankwise.lightning.internals.data.prediction import Prediction
 from rankwise.lightning.internals.metrics import exchanges, timings
@@ -21,10 +21,6 @@ from rankwise.strategies import Strategy
 from rankwise.strategies.loss_weights import AnyRank
 
 
-class Storage(saving.Files, averaging.WeightLoader, Protocol):
-    """What the parts need of the Trainer's checkpoints."""
-
-
 @dataclass(frozen=True)
 class Adjustments:
     """The parts that the bridge calls, where Lightning calls its strategy."""
@@ -34,7 +30,7 @@ class Adjustments:
 
 
 def adjust(
-    trainer: Trainer, namespace: Namespace, core: Strategy, files: Storage, loss: losses.ReturnedLoss, patches: Patches
+    trainer: Trainer, namespace: Namespace, core: Strategy, files: Files, loss: losses.ReturnedLoss, patches: Patches
 ) -> Adjustments:
     context, feed = core.context, core.feed
     hints.silence_false_ones(context, patches)
@@ -60,13 +56,13 @@ def adjust(
         if context.world_size > 1:
             replicas.install(trainer, core, patches)
             monitors.install(trainer, patches)
-    saving.install(trainer, namespace, context, core.saves, files, patches)
-    signals.install(trainer, namespace, context, core, core.saves, files, trainer.strategy.teardown, patches)
+    saving.install(trainer, namespace, core, files, patches)
+    signals.install(trainer, namespace, core, files, trainer.strategy.teardown, patches)
     if trainer.state.fn == "fit":
         timings.install(trainer, core.timer, context.device, patches)
     if core.plan.cluster == "ray":
         ray_train.install(trainer, context, patches)
-    adapting.install(trainer, namespace, core, context.device, files, patches)
+    adapting.install(trainer, namespace, core, files, patches)
     if tuner.is_tuning(trainer) and not core.make_launcher().caller_is_rank:
         tuner.end_in_rank(trainer, namespace, patches)
     return Adjustments(loaders, before_backward)

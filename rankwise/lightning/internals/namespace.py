@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.import_hook import when_imported
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_types import StockConnector
 from rankwise.rank_zero import current_rank
 
+N = TypeVar("N", bound="Namespace")
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 _OUR_TRAINERS = {"lightning.pytorch": "rankwise", "pytorch_lightning": "rankwise.pytorch_lightning"}
 _ACCELERATORS = {"cuda": "CUDAAccelerator", "mps": "MPSAccelerator", "tpu": "XLAAccelerator", "xla": "XLAAccelerator"}
@@ -22,31 +24,42 @@ _import = cache(import_module)
 @dataclass(frozen=True)
 class Namespace:
     name: str
+    serves: ClassVar[str] = "Trainer"
+    ours: ClassVar[dict[str, str]] = _OUR_TRAINERS
+    """For each copy, the package that has our class for it."""
 
-    @staticmethod
-    def of(kind: type) -> Namespace:
-        """The namespace in which one of Lightning's classes is defined."""
-        return next(namespace for namespace in NAMESPACES if namespace.defines(kind))
+    @classmethod
+    def homes(cls: type[N], kind: type) -> list[N]:
+        """The copies that define this class or its bases, nearest first."""
+        return [each for base in kind.__mro__ for each in map(cls, cls.ours) if each.defines(base)]
 
-    def defines(self, kind: type) -> bool:
-        return str(kind.__module__).startswith((f"{self.name}.", f"{_FABRICS[self.name]}."))
+    @classmethod
+    def of(cls: type[N], kind: type) -> N:
+        return cls.homes(kind)[0]
+
+    @property
+    def _fabric_name(self) -> str:
+        return _FABRICS.get(self.name, self.name)
+
+    def defines(self, kind: object) -> bool:
+        """For a class or a function."""
+        return str(kind.__module__).startswith((f"{self.name}.", f"{self._fabric_name}."))
 
     def refuse_other(self, value: object) -> None:
         """Raise for an object of the other namespace, which this one would not recognise."""
         kind = type(getattr(value, "__dict__", {}).get("_modules", {}).get("_orig_mod", value))  # torch.compile's
-        homes = [namespace for namespace in NAMESPACES if any(map(namespace.defines, kind.__mro__))]
-        if homes and self not in homes:
+        if (homes := self.homes(kind)) and self not in homes:
             raise ConfigurationError(
-                f"{kind.__name__} comes from {homes[0].name}, but this Trainer is built on {self.name}, and the two "
-                f"do not mix. Use `from {_OUR_TRAINERS[homes[0].name]} import Trainer`, or import everything from "
-                f"{self.name}."
+                f"{kind.__name__} comes from {homes[0].name}, but this {self.serves} is built on {self.name}, and the "
+                f"two do not mix. Use `from {self.ours[homes[0].name]} import {self.serves}`, or import everything "
+                f"from {self.name}."
             )
 
     def module(self, path: str) -> Any:
         return _import(f"{self.name}.{path}")
 
     def fabric(self, path: str) -> Any:
-        return _import(f"{_FABRICS[self.name]}.{path}")
+        return _import(f"{self._fabric_name}.{path}")
 
     @property
     def version(self) -> str:
@@ -56,11 +69,6 @@ class Namespace:
     def tuner_exit(self) -> type[BaseException]:
         exception: type[BaseException] = self.module("utilities.exceptions")._TunerExitException
         return exception
-
-    def register_strategy(self, bridge: type, *, single_device: bool) -> None:
-        """Make ``bridge`` a virtual subclass of Lightning's strategy."""
-        strategies = self.module("strategies")
-        (strategies.SingleDeviceStrategy if single_device else strategies.DDPStrategy).register(bridge)
 
     def accelerator(self, name: str) -> Any:
         """Lightning's object for ``trainer.accelerator``. It only reports: the device is ours to set up."""
@@ -78,8 +86,9 @@ class Namespace:
             )
         )
 
-    def stock_connector(self, **flags: Any) -> Any:
-        return self.module("trainer.connectors.accelerator_connector")._AcceleratorConnector(**flags)
+    def stock_connector(self, **flags: Any) -> StockConnector:
+        stock: type[StockConnector] = self.module("trainer.connectors.accelerator_connector")._AcceleratorConnector
+        return stock(**flags)
 
     def set_torch_flags(self, *, deterministic: object, benchmark: bool | None) -> None:
         connector = self.module("trainer.connectors.accelerator_connector")

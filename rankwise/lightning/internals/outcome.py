@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,17 +15,12 @@ from rankwise.containers import map_tensors
 from rankwise.lightning.internals import log_folders
 from rankwise.lightning.internals.callbacks import tuner
 from rankwise.lightning.internals.namespace import Namespace
-from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.lightning.internals.stock_types import Callback, LightningDataModule, Loop, Trainer
 from rankwise.rank_zero import rank_zero_warn
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 Shapes = dict[str, tuple[int, ...] | None]
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -119,7 +114,8 @@ class Outcome:
             _load_progress(namespace, getattr(trainer, name), progress, "")
         self._apply_to_callbacks(trainer, namespace)
         if self.datamodule and trainer.datamodule is not None:
-            _take_state(trainer.datamodule, self.datamodule)
+            with _unless_not_set_up(trainer.datamodule):
+                trainer.datamodule.load_state_dict(self.datamodule)
         for name, values in self.metrics.items():
             setattr(trainer._logger_connector, f"_{name}", values)
         log_folders.take_versions(trainer, namespace, self.log_versions)
@@ -132,23 +128,19 @@ class Outcome:
                 if isinstance(callback, checkpointer):
                     callback.dirpath = state["dirpath"]  # it drops most of a state that comes from another folder
                     callback.current_score = state["current_score"]
-                _take_state(callback, state)
+                with _unless_not_set_up(callback):
+                    callback.load_state_dict(state)
 
 
-def _state_of(owner: Stateful) -> dict[str, Any]:
+def _state_of(owner: Callback | LightningDataModule) -> dict[str, Any]:
     state = {}
     with _unless_not_set_up(owner):
         state = owner.state_dict()
     return state
 
 
-def _take_state(owner: Stateful, state: dict[str, Any]) -> None:
-    with _unless_not_set_up(owner):
-        owner.load_state_dict(state)
-
-
 @contextmanager
-def _unless_not_set_up(owner: Stateful) -> Iterator[None]:
+def _unless_not_set_up(owner: Callback | LightningDataModule) -> Iterator[None]:
     """Lightning moves this state only through checkpoints, so its owner may count on ``setup`` or a first batch."""
     try:
         yield
@@ -159,7 +151,7 @@ def _unless_not_set_up(owner: Stateful) -> Iterator[None]:
         )
 
 
-def _load_progress(namespace: Namespace, loop: Any, progress: dict[str, Any], prefix: str) -> None:
+def _load_progress(namespace: Namespace, loop: Loop, progress: dict[str, Any], prefix: str) -> None:
     """Counters only: ``loop.load_state_dict`` would also make the next fit a restart."""
     own = {key: value for key, value in progress.get(f"{prefix}state_dict", {}).items() if key != "combined_loader"}
     loop._load_from_state_dict(progress | {f"{prefix}state_dict": own}, prefix)

@@ -12,13 +12,15 @@ from torch.distributed.fsdp import BackwardPrefetch
 
 from rankwise import strategies
 from rankwise.errors import ConfigurationError
-from rankwise.lightning.internals.checkpoints.ray_train import ray_class_of
+from rankwise.lightning.internals import stock_types
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_classes import ray_class_of
 from rankwise.lightning.translation.accelerators import stock_name
 from rankwise.lightning.translation.choices import Choices
 from rankwise.rank_zero import rank_zero_warn
 from rankwise.registry import STRATEGIES
 
+Translator = Callable[[Any, Choices, str], strategies.Strategy | str]
 _LAUNCHERS = {"spawn": "spawn", "forkserver": "spawn", "fork": "fork"}
 _DEEPSPEED_KEPT = (
     *("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale"),
@@ -86,9 +88,9 @@ def translate_strategy(namespace: Namespace, choices: Choices) -> None:
     choices.values["strategy"] = translate(given, choices, source)
 
 
-def _translator(namespace: Namespace, strategy: object) -> Callable[[Any, Choices, str], Any] | None:
+def _translator(namespace: Namespace, strategy: object) -> Translator | None:
     """Only for exactly these classes: a subclass has behaviour of its own."""
-    translators = {
+    translators: dict[str, Translator] = {
         "DDPStrategy": _ddp,
         "DeepSpeedStrategy": _deepspeed,
         "FSDPStrategy": _fsdp,
@@ -120,7 +122,7 @@ def _warn_unused(given: object, option: str, value: object, cause: str) -> None:
     rank_zero_warn(f"{type(given).__name__}({option}={value!r}) has no effect: {cause}")
 
 
-def _ddp(given: Any, choices: Choices, source: str) -> Any:
+def _ddp(given: stock_types.DDPStrategy, choices: Choices, source: str) -> strategies.Strategy:
     if given._model_averaging_period is not None:
         raise _refusal(
             given,
@@ -141,7 +143,7 @@ def _ddp(given: Any, choices: Choices, source: str) -> Any:
     )
 
 
-def _xla(given: Any, choices: Choices, source: str) -> Any:
+def _xla(given: stock_types.XLAStrategy, choices: Choices, source: str) -> strategies.Strategy:
     if not given._sync_module_states:
         raise _refusal(
             given, "sync_module_states", False, "the replicas always start from rank zero's weights. Drop it."
@@ -149,10 +151,10 @@ def _xla(given: Any, choices: Choices, source: str) -> Any:
     return strategies.XLA(debug=given.debug)
 
 
-def _deepspeed(given: Any, choices: Choices, source: str) -> Any:
+def _deepspeed(given: stock_types.DeepSpeedStrategy, choices: Choices, source: str) -> strategies.Strategy:
     """Lightning has folded most arguments into a config already."""
     stock = type(given).__mro__[1] if ray_class_of(given) else type(given)  # Ray's passes on *args and **kwargs
-    config, defaults = copy.deepcopy(given.config), inspect.signature(stock).parameters
+    config, defaults = copy.deepcopy(given.config or {}), inspect.signature(stock).parameters
     options = {name: getattr(given, name) for name in _DEEPSPEED_KEPT if name in defaults}
     options = {name: value for name, value in options.items() if value != defaults[name].default}
     if isinstance(zero := config.setdefault("zero_optimization", {}), dict):
@@ -164,7 +166,7 @@ def _deepspeed(given: Any, choices: Choices, source: str) -> Any:
     return strategies.DeepSpeed(config=config, logging_level=logging.getLogger("DeepSpeed").level, **options)
 
 
-def _fsdp(given: Any, choices: Choices, source: str) -> Any:
+def _fsdp(given: stock_types.FSDPStrategy, choices: Choices, source: str) -> strategies.Strategy:
     extra = dict(given.kwargs)
     options = _SHARDING[given.sharding_strategy.name] | _fsdp_dtypes(given)
     for name in ("auto_wrap_policy", "ignored_modules", "param_init_fn"):
@@ -189,7 +191,7 @@ def _fsdp(given: Any, choices: Choices, source: str) -> Any:
     return strategies.FSDP(cpu_offload=given.cpu_offload.offload_params, **options)
 
 
-def _model_parallel(given: Any, choices: Choices, source: str) -> Any:
+def _model_parallel(given: stock_types.ModelParallelStrategy, choices: Choices, source: str) -> strategies.Strategy:
     if not given._save_distributed_checkpoint:
         choices.claim("checkpoint_format", "single", source)
     elif choices.get("checkpoint_format") is None:  # True is its default, so it cannot be told from a choice
@@ -198,7 +200,7 @@ def _model_parallel(given: Any, choices: Choices, source: str) -> Any:
     return strategies.ModelParallel(**{name: size for name, size in sizes.items() if size != "auto"})
 
 
-def _fsdp_dtypes(given: Any) -> dict[str, Any]:
+def _fsdp_dtypes(given: stock_types.FSDPStrategy) -> dict[str, Any]:
     mixed = given.mixed_precision
     if mixed is None:
         return {}

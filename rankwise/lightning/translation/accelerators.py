@@ -10,6 +10,7 @@ import torch.distributed as dist
 from rankwise.accelerators import Accelerator
 from rankwise.accelerators.base import DevicePlan
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals import stock_types
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.choices import Choices, shown
 from rankwise.registry import ACCELERATORS
@@ -20,7 +21,7 @@ _STOCK = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": 
 class PluginAccelerator(Accelerator):
     """A third party's Lightning accelerator, with the devices that it picked."""
 
-    def __init__(self, plugin: Any, devices: list[torch.device]) -> None:
+    def __init__(self, plugin: stock_types.Accelerator, devices: list[torch.device]) -> None:
         backend = dist.Backend.default_device_backend_map.get(devices[0].type, "gloo")
         vars(self).update(name=type(plugin).__name__, backend=backend)  # class attributes on other accelerators
         self._plugin = plugin
@@ -61,13 +62,15 @@ def translate_accelerator(namespace: Namespace, choices: Choices) -> Any:
     return given
 
 
-def set_up_device(namespace: Namespace, stock: Any, ours: Accelerator, device: torch.device) -> None:
+def set_up_device(
+    namespace: Namespace, stock: stock_types.Accelerator, ours: Accelerator, device: torch.device
+) -> None:
     """For a subclass of one of Lightning's accelerators that overrides ``setup_device``."""
     if not (namespace.defines(stock.setup_device) or isinstance(ours, PluginAccelerator)):
         stock.setup_device(device)
 
 
-def stock_name(namespace: Namespace, accelerator: Any) -> str | None:
+def stock_name(namespace: Namespace, accelerator: object) -> str | None:
     """Our name for one of Lightning's own accelerators, or for a subclass that picks the same devices."""
     for class_name, name in _STOCK.items():
         kind = getattr(namespace.module("accelerators"), class_name)

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from rankwise.clusters import Cluster, Layout, Request, Topology
@@ -13,8 +14,9 @@ from rankwise.clusters.detection import detect_cluster
 from rankwise.clusters.membership import Membership
 from rankwise.clusters.slurm import job_fields
 from rankwise.errors import ConfigurationError
-from rankwise.lightning.internals.checkpoints.ray_train import ray_class_of
 from rankwise.lightning.internals.namespace import Namespace
+from rankwise.lightning.internals.stock_classes import ray_class_of
+from rankwise.lightning.internals.stock_types import ClusterEnvironment
 from rankwise.lightning.translation.choices import Choices, shown
 from rankwise.registry import CLUSTERS
 
@@ -29,7 +31,7 @@ class EnvironmentCluster(Cluster):
         ranks_per_node: What its interface cannot tell, where it is known otherwise.
     """
 
-    def __init__(self, environment: Any, ranks_per_node: int | None = None) -> None:
+    def __init__(self, environment: ClusterEnvironment, ranks_per_node: int | None = None) -> None:
         vars(self)["name"] = type(environment).__name__  # a class attribute on other clusters
         self.environment = environment
         self._ranks_per_node = ranks_per_node
@@ -108,7 +110,7 @@ def _nothing_runs_inside_lsf() -> bool:
     return Membership.read(os.environ) is None and detect_cluster(os.environ)[0].name in ("local", "mpi")
 
 
-def _lsf_environment(stock: Any) -> Any:
+def _lsf_environment(stock: ModuleType) -> Any:
     try:
         return stock.LSFEnvironment()
     except (OSError, LookupError, ValueError) as error:
@@ -119,7 +121,7 @@ def _lsf_environment(stock: Any) -> Any:
         ) from error
 
 
-def _ranks_per_node(stock: Any, environment: Any) -> int | None:
+def _ranks_per_node(stock: ModuleType, environment: object) -> int | None:
     if type(environment) is stock.KubeflowEnvironment:
         return 1
     size = os.environ.get("JSM_NAMESPACE_LOCAL_SIZE", "")

@@ -178,7 +178,7 @@ class Modernised:
             del self._choices.values["precision"]
         self._translate(old, precision=_APEX_LEVELS[level])
 
-    def _add_callback(self, callback: Any) -> None:
+    def _add_callback(self, callback: object) -> None:
         callbacks = as_list(self._choices.get("callbacks"))
         self._choices.values["callbacks"] = callbacks if callback in callbacks else [*callbacks, callback]
 

@@ -19,7 +19,7 @@ def as_list(flag: object) -> list[Any]:
     return list(flag) if isinstance(flag, Iterable) and not isinstance(flag, str) else [flag]
 
 
-def claim_plugins(namespace: Namespace, plugins: Any, choices: Choices) -> None:
+def claim_plugins(namespace: Namespace, plugins: object, choices: Choices) -> None:
     """File each plugin under the choice that it makes, still in Lightning's form."""
     stock = namespace.module("plugins")
     for plugin in as_list(plugins):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from rankwise.errors import ConfigurationError
+from rankwise.lightning.internals import stock_types
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.translation.choices import shown
 from rankwise.precision import Precision
@@ -32,22 +33,20 @@ _DELEGATED = {
 class PluginPrecision(Precision):
     """Leaves conversions and contexts to a Lightning plugin that has its own."""
 
-    def __init__(self, plugin: Any, **policy: Any) -> None:
+    def __init__(self, plugin: stock_types.Precision, **policy: Any) -> None:
         super().__init__(str(plugin.precision), **policy)
         self.plugin = plugin
 
     def building(self) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self.plugin.module_init_context()
-        return context
+        return self.plugin.module_init_context()
 
     def computing(self, device: torch.device) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self.plugin.forward_context()
-        return context
+        return self.plugin.forward_context()
 
     def convert_module(self, module: nn.Module) -> None:
         self.plugin.convert_module(module)
 
-    def convert_input(self, batch: Any) -> Any:
+    def convert_input(self, batch: object) -> Any:
         return self.plugin.convert_input(batch)
 
 
@@ -73,7 +72,7 @@ def translate_precision(namespace: Namespace, given: object) -> Any:
     return PluginPrecision(given, **policy) if overridden else Precision(named.name, **policy)
 
 
-def check_precision(given: Any, core: Strategy) -> None:
+def check_precision(given: object, core: Strategy) -> None:
     """Refuse a plugin that the chosen strategy or device would not follow."""
     if isinstance(core.precision, PluginPrecision) and core.needs.partitions_state:
         raise ConfigurationError(
@@ -85,7 +84,7 @@ def check_precision(given: Any, core: Strategy) -> None:
     if device is not None and torch.device(device).type != core.device.type:
         raise ConfigurationError(
             f"{shown(given)} has device={device!r}, but the accelerator is {core.plan.accelerator!r}. "
-            f"Pass device={core.device.type!r}, or precision={given.precision!r} in place of the plugin."
+            f"Pass device={core.device.type!r}, or precision={core.precision.name!r} in place of the plugin."
         )
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals import copying
 from rankwise.lightning.internals.callbacks import averaging
+from rankwise.lightning.internals.checkpoints.saving import Files
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
@@ -17,21 +17,14 @@ from rankwise.lightning.internals.stock_types import Callback, LightningModule, 
 from rankwise.strategies.needs import Needs
 
 
-def install(
-    trainer: Trainer,
-    namespace: Namespace,
-    engine: EngineView,
-    device: torch.device,
-    loader: averaging.WeightLoader,
-    patches: Patches,
-) -> None:
+def install(trainer: Trainer, namespace: Namespace, engine: EngineView, files: Files, patches: Patches) -> None:
     def adapt_callbacks(attach: Callable[[], None]) -> None:
         attach()  # adds those of the module's configure_callbacks
         check(trainer, namespace, engine)
         copying.prepare(trainer, patches, with_model=not engine.needs.partitions_state)
         if engine.needs.partitions_state:
             for callback in trainer.callbacks:
-                _adapt(callback, namespace, engine, device, loader, patches)
+                _adapt(callback, namespace, engine, files, patches)
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", adapt_callbacks)
 
@@ -72,21 +65,14 @@ def _objection(callback: Callback, module: LightningModule, namespace: Namespace
     return None
 
 
-def _adapt(
-    callback: Callback,
-    namespace: Namespace,
-    engine: EngineView,
-    device: torch.device,
-    loader: averaging.WeightLoader,
-    patches: Patches,
-) -> None:
+def _adapt(callback: Callback, namespace: Namespace, engine: EngineView, files: Files, patches: Patches) -> None:
     stock = namespace.module("callbacks")
     if isinstance(callback, stock.ModelSummary):
         patches.around(callback, "_summary", partial(_with_whole_counts, engine))
     elif isinstance(callback, stock.StochasticWeightAveraging):
-        averaging.adapt_stochastic_averaging(callback, engine, device, patches)
+        averaging.adapt_stochastic_averaging(callback, engine, patches)
     elif isinstance(callback, getattr(stock, "WeightAveraging", ())):  # new in Lightning 2.6
-        averaging.adapt_weight_averaging(cast(WeightAveraging, callback), engine, device, loader, patches)
+        averaging.adapt_weight_averaging(cast(WeightAveraging, callback), engine, files, patches)
 
 
 def _with_whole_counts(

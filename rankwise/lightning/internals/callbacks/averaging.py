@@ -3,21 +3,18 @@
 The average is a whole copy of the model, made before the engine takes it. Weights travel one at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rankwise.checkpoints.state import TrainingState
+from rankwise.lightning.internals.checkpoints.saving import Files
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Callback, LightningModule, Trainer, WeightAveraging
-
-
-class WeightLoader(Protocol):
-    def load_weights(self, module: LightningModule, checkpoint: Mapping[str, Any], strict: bool) -> None: ...
 
 
 class _WholeModel:
@@ -33,21 +30,19 @@ class _WholeModel:
         yield from self._state.module.buffers()
 
 
-def adapt_stochastic_averaging(callback: Callback, engine: EngineView, device: torch.device, patches: Patches) -> None:
+def adapt_stochastic_averaging(callback: Callback, engine: EngineView, patches: Patches) -> None:
     def update(stock: Callable[..., None], average: nn.Module, module: nn.Module, *args: object) -> None:
         stock(average, _WholeModel(engine.state), *args)
 
     patches.around(callback, "update_parameters", update)
-    patches.set(callback, "transfer_weights", lambda average, _: _copy_weights(engine.state, device, average))
+    patches.set(callback, "transfer_weights", lambda average, _: _copy_weights(engine, average))
 
 
-def adapt_weight_averaging(
-    callback: WeightAveraging, engine: EngineView, device: torch.device, loader: WeightLoader, patches: Patches
-) -> None:
+def adapt_weight_averaging(callback: WeightAveraging, engine: EngineView, files: Files, patches: Patches) -> None:
     def exchange(module: nn.Module, *, swap: bool) -> None:
         assert callback._average_model is not None
         average = callback._average_model.module
-        _copy_weights(engine.state, device, average, swap=swap)
+        _copy_weights(engine, average, swap=swap)
         for averaged, buffer in zip(average.buffers(), module.buffers(), strict=True):
             present = buffer.clone()
             buffer.data.copy_(averaged)
@@ -67,7 +62,7 @@ def adapt_weight_averaging(
             during.set(module, "load_state_dict", lambda weights: requested.extend([weights]))
             hook(trainer, module, checkpoint)
         for weights in requested:
-            loader.load_weights(module, {"state_dict": weights}, strict=True)
+            files.load_weights(module, {"state_dict": weights}, strict=True)
 
     patches.set(callback, "_swap_models", partial(exchange, swap=True))
     patches.set(callback, "_copy_average_to_current", partial(exchange, swap=False))
@@ -77,9 +72,10 @@ def adapt_weight_averaging(
 
 
 @torch.no_grad()
-def _copy_weights(state: TrainingState, device: torch.device, average: nn.Module, *, swap: bool = False) -> None:
+def _copy_weights(engine: EngineView, average: nn.Module, *, swap: bool = False) -> None:
+    state = engine.state
     for averaged, parameter in zip(average.parameters(), state.module.parameters(), strict=True):
         present = state.read_weight(parameter).clone() if swap else None
-        state.write_weight(parameter, averaged.detach().to(device))
+        state.write_weight(parameter, averaged.detach().to(engine.context.device))
         if present is not None:
             averaged.data.copy_(present)

@@ -1,31 +1,25 @@
 """A Trainer inside a worker of Ray Train, with our callback or with Ray's own Lightning classes."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from rankwise.checkpoints import storage
+from rankwise.checkpoints.files import PathLike
 from rankwise.context import RankContext
 from rankwise.lightning.internals.patches import Patches
+from rankwise.lightning.internals.stock_classes import RAYS_CLASSES, ray_class_of
 from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 from rankwise.lightning.ray_reporting import Reporter, report
 from rankwise.rank_zero import rank_zero_info
 
-_HOME = "ray.train.lightning"
 
-
-def ray_class_of(given: object) -> str | None:
-    """The name of the object's class, if that is exactly one of Ray's. A subclass has behaviour of its own."""
-    return type(given).__name__ if type(given).__module__.startswith(f"{_HOME}.") else None
-
-
-def pass_prepare_trainer(strategy: Any) -> None:
+def pass_prepare_trainer(strategy: type, environment: type) -> None:
     """It only checks the classes of the strategy and of its environment, so make ours virtual subclasses."""
-    stock = import_module(_HOME)
-    stock.RayDDPStrategy.register(type(strategy))
-    stock.RayLightningEnvironment.register(type(strategy.cluster_environment))
+    stock = import_module(RAYS_CLASSES)
+    stock.RayDDPStrategy.register(strategy)
+    stock.RayLightningEnvironment.register(environment)
 
 
 def install(trainer: Trainer, context: RankContext, patches: Patches) -> None:
@@ -34,7 +28,7 @@ def install(trainer: Trainer, context: RankContext, patches: Patches) -> None:
     has_looked = False
 
     def resume_start(
-        stock: Callable[..., None], checkpoint_path: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
+        stock: Callable[..., None], checkpoint_path: PathLike | None = None, *args: Any, **kwargs: Any
     ) -> None:
         nonlocal has_looked
         is_start, has_looked = not has_looked, True  # the Tuner's callbacks load again later

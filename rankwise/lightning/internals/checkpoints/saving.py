@@ -1,7 +1,6 @@
 """Where Lightning's saving assumes one finished file."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -13,32 +12,34 @@ from rankwise.checkpoints.failures import reported
 from rankwise.checkpoints.files import PathLike
 from rankwise.checkpoints.saves import Progress, Saves
 from rankwise.collectives import Collective
-from rankwise.context import RankContext
 from rankwise.diagnostics.activity import operation
+from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import Trainer
+from rankwise.lightning.internals.stock_types import LightningModule, Trainer
 
 
 class Files(Protocol):
+    """What the adjustments need of the Trainer's checkpoints."""
+
     def loading(self, path: PathLike | None) -> AbstractContextManager[None]: ...
+
+    def load_weights(self, module: LightningModule, checkpoint: Mapping[str, Any], strict: bool) -> None: ...
 
     def peek(self, path: PathLike, weights_only: bool | None) -> object: ...
 
     def snapshotting(self) -> AbstractContextManager[None]: ...
 
 
-def install(
-    trainer: Trainer, namespace: Namespace, context: RankContext, saves: Saves, files: Files, patches: Patches
-) -> None:
-    sharded = storage.is_sharded(context)
+def install(trainer: Trainer, namespace: Namespace, engine: EngineView, files: Files, patches: Patches) -> None:
+    sharded = storage.is_sharded(engine.context)
     if sharded and not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
         # It stays after the call: the optimizer state is still spread over the ranks then.
         vars(trainer)["save_checkpoint"] = _ShardedSave(trainer, files)
     patches.around(trainer, "save_checkpoint", _as_one_operation)
 
     def resume_start(
-        start: Callable[..., None], checkpoint_path: str | os.PathLike[str] | None = None, *args: Any, **kwargs: Any
+        start: Callable[..., None], checkpoint_path: PathLike | None = None, *args: Any, **kwargs: Any
     ) -> None:
         # Lightning loads under a process-wide lock. Ranks may be threads, so they must not wait for each other in it.
         with files.loading(checkpoint_path):
@@ -52,8 +53,8 @@ def install(
         attach()
         for callback in trainer.callbacks:
             if isinstance(callback, namespace.module("callbacks").ModelCheckpoint):
-                patches.around(callback, "file_exists", partial(_exists_or_is_under_way, saves))
-                patches.around(callback, "_link_checkpoint", partial(_link_when_whole, saves))
+                patches.around(callback, "file_exists", partial(_exists_or_is_under_way, engine.saves))
+                patches.around(callback, "_link_checkpoint", partial(_link_when_whole, engine.saves))
 
     patches.around(trainer._callback_connector, "_attach_model_callbacks", attach_model_callbacks)
 
@@ -87,7 +88,7 @@ def _link_when_whole(saves: Saves, link: Callable[..., None], trainer: Trainer, 
     link(trainer, *paths)
 
 
-def complete_wrapper(namespace: Namespace, io: Any) -> None:
+def complete_wrapper(namespace: Namespace, io: object) -> None:
     """Give ``AsyncCheckpointIO()`` and its like something to wrap, as Lightning's strategies do."""
     if isinstance(io, namespace.module("plugins.io.wrapper")._WrappingCheckpointIO):
         io.checkpoint_io = namespace.module("plugins").TorchCheckpointIO()  # the setter keeps one that is there

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from rankwise.data.lockstep import LoaderCursor
 from rankwise.data.reader import Reader
+from rankwise.lightning.internals.stock_types import CombinedLoader, EvaluationLoop, FitLoop, PredictionLoop
+
+DataLoop = FitLoop | EvaluationLoop | PredictionLoop
 
 
 class Fetch(NamedTuple):
@@ -48,7 +51,7 @@ class CombinedReader:
             combined._iterator._consumed, self.cycled = self.cycled, []
         return iterator
 
-    def fetch(self, combined: Any) -> Any:
+    def fetch(self, combined: CombinedLoader) -> Any:
         before = [reader.cursor for reader in self.readers]
         fetched = self.stock.__next__(combined)
         cursors = [reader.cursor for reader in self.readers]
@@ -68,13 +71,9 @@ def _delegating(stock: type) -> type:
     methods = {
         "__iter__": lambda combined: combined.combined_reader.start(combined),
         "__next__": lambda combined: combined.combined_reader.fetch(combined),
-        "__reduce_ex__": lambda combined, protocol: (_blank, (stock,), _ordinary_state(combined)),
+        "__reduce_ex__": lambda combined, protocol: (object.__new__, (stock,), _ordinary_state(combined)),
     }
     return type(stock.__name__, (stock,), methods)
-
-
-def _blank(stock: type) -> Any:
-    return object.__new__(stock)
 
 
 def _ordinary_state(combined: Any) -> dict[str, Any]:
@@ -85,27 +84,24 @@ def _ordinary_state(combined: Any) -> dict[str, Any]:
     return state
 
 
-def combined_reader_of(loop: Any) -> CombinedReader | None:
+def combined_reader_of(loop: DataLoop) -> CombinedReader | None:
     combined_reader = getattr(loop._combined_loader, "combined_reader", None)
     return combined_reader if isinstance(combined_reader, CombinedReader) else None
 
 
-def readers_of(loop: Any) -> list[Reader]:
+def readers_of(loop: DataLoop) -> list[Reader]:
     return [] if (combined := combined_reader_of(loop)) is None else combined.readers
 
 
-def current_fetch(loop: Any) -> Fetch | None:
+def current_fetch(loop: DataLoop) -> Fetch | None:
     """That of the batch which the loop has last been given. Its fetcher may hold a later one."""
     combined_reader = combined_reader_of(loop)
     behind = len(getattr(loop._data_fetcher, "batches", ())) + 1
-    return (
-        combined_reader.fetches[-behind]
-        if combined_reader is not None and len(combined_reader.fetches) >= behind
-        else None
-    )
+    fetches = deque() if combined_reader is None else combined_reader.fetches
+    return fetches[-behind] if len(fetches) >= behind else None
 
 
-def release(loop: Any) -> None:
+def release(loop: DataLoop) -> None:
     """Leave an ordinary ``CombinedLoader`` behind."""
     if (combined_reader := combined_reader_of(loop)) is not None:
         combined = loop._combined_loader

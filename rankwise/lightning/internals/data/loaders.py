@@ -12,15 +12,15 @@ from typing import Any, cast
 
 from rankwise.data.choice import choose_reader
 from rankwise.data.feed import Feed
-from rankwise.data.inspection import epoch_takers
+from rankwise.data.inspection import epoch_takers, length_of
 from rankwise.data.purpose import Purpose
 from rankwise.data.reader import Reader
 from rankwise.data.workers import shield_workers
 from rankwise.lightning.internals.data import own_lists
-from rankwise.lightning.internals.data.fetching import CombinedReader, Fetch, current_fetch, release
+from rankwise.lightning.internals.data.fetching import CombinedReader, Fetch, combined_reader_of, current_fetch, release
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import EvaluationLoop, Trainer
+from rankwise.lightning.internals.stock_types import CombinedLoader, EvaluationLoop, Trainer
 
 _UNSPLIT = "_rankwise_unsplit"
 
@@ -66,7 +66,7 @@ class Loaders:
         combined_type = self._namespace.module("utilities.combined_loader").CombinedLoader
         return copy.copy(loaders) if isinstance(loaders, combined_type) else loaders
 
-    def process(self, loader: Any) -> Any:
+    def process(self, loader: object) -> object:
         loader = getattr(loader, "__dict__", {}).get(_UNSPLIT, loader)  # users hand trainer.val_dataloaders back
         context = self._feed.context
         # A state that stock Lightning saved fits only the loader's own sampler.
@@ -91,17 +91,16 @@ class Loaders:
         finally:
             self._purpose, self._made = outer
 
-    def _combine(self, combined: Any, readers: list[Reader], stage: str) -> list[Any] | None:
+    def _combine(self, combined: CombinedLoader, readers: list[Reader], stage: str) -> list[Any] | None:
         """Returns the numbers of batches to run, where the ranks had to agree on them."""
         CombinedReader(combined, readers)
         if self._feed.context.world_size == 1:
             return None
         parse = self._namespace.module("trainer.connectors.data_connector")._parse_num_batches
-        sized_len = self._namespace.fabric("utilities.data").sized_len
         for reader in readers:
             reader.agree_on_length()
         limit = getattr(self._trainer, f"limit_{stage}_batches")
-        lengths = [sized_len(reader) for reader in readers]
+        lengths = [length_of(reader) for reader in readers]
         running = self._trainer.state.stage or self._namespace.module("trainer.states").RunningStage.TRAINING
         return [parse(running, float("inf") if length is None else length, limit) for length in lengths]
 
@@ -126,7 +125,7 @@ class Loaders:
             reader.reads_ahead = not hasattr(getattr(reader.loader, "sampler", reader.loader), "__len__")
         stock()
 
-    def _set_epoch(self, combined: Any) -> None:
+    def _set_epoch(self, combined: CombinedLoader | None) -> None:
         """For the samplers that Lightning does not reach: batch samplers, and nested ones."""
         for loader in getattr(combined, "flattened", ()):
             reached = (
@@ -153,7 +152,7 @@ class Loaders:
         self._set_epoch(loop._combined_loader)
         stock()
 
-    def _evaluation_step(self, loop: Any, stock: Callable[..., None], *args: Any) -> None:
+    def _evaluation_step(self, loop: EvaluationLoop, stock: Callable[..., None], *args: Any) -> None:
         if args[-1] is None:
             fetch = current_fetch(loop)
             if fetch is not None and fetch.repeats:
@@ -166,17 +165,19 @@ class Loaders:
                 stock(*args)
             return
         # The step takes a dataloader_iter, and fetches for itself.
+        combined_reader = combined_reader_of(loop)
+        assert combined_reader is not None
         with ExitStack() as batch:
 
             def on_fetch(fetch: Fetch) -> None:
                 batch.close()
                 batch.enter_context(own_lists.evaluating(self._trainer, self._feed, filler=fetch.filler))
 
-            loop._combined_loader.combined_reader.on_fetch = on_fetch
+            combined_reader.on_fetch = on_fetch
             try:
                 stock(*args)
             finally:
-                loop._combined_loader.combined_reader.on_fetch = None
+                combined_reader.on_fetch = None
 
 
 def _shuffles(stock: Callable[[object], bool], loader: object) -> bool:

@@ -17,7 +17,8 @@ from rankwise.collectives.rank_order import rank_zero_first
 from rankwise.lightning.fabric.bridge import FabricBridge
 from rankwise.lightning.fabric.connector import connect_fabric
 from rankwise.lightning.internals.fabric import wrappers
-from rankwise.lightning.internals.fabric.namespace import FabricNamespace, derived
+from rankwise.lightning.internals.fabric.namespace import FabricNamespace
+from rankwise.lightning.internals.stock_classes import derived
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric as Stock
@@ -112,7 +113,8 @@ class Adapter(Stock):
             return super()._setup_dataloader(dataloader, False, move_to_device)
         bridge, device = self._bridge, self.device if move_to_device else None
         bridge.namespace.fabric("utilities.data")._auto_add_worker_init_fn(dataloader, bridge.core.data_replica[0])
-        return wrappers.wrap_loader(bridge, bridge.split(dataloader, device), device)
+        kind = derived(wrappers.FabricDataLoader, bridge.namespace.fabric("wrappers")._FabricDataLoader)
+        return kind(bridge.split(dataloader, device), device)
 
     @_for_our_strategies
     def backward(self, tensor: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
 from types import SimpleNamespace
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.namespace import Namespace
 
-_OUR_FABRICS = {"lightning.fabric": "rankwise", "lightning_fabric": "rankwise.pytorch_lightning"}
 _TRAINERS_NAMES = {
     "accelerators": {"AcceleratorRegistry": "ACCELERATOR_REGISTRY"},
     "strategies": {"StrategyRegistry": "STRATEGY_REGISTRY"},
@@ -30,37 +25,16 @@ _COMMAND_LINE_DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
 class FabricNamespace(Namespace):
     """``lightning.fabric`` or ``lightning_fabric``."""
 
-    @staticmethod
-    def of(kind: type) -> FabricNamespace:
-        return next(each for base in kind.__mro__ for each in FABRIC_NAMESPACES if each.defines(base))
-
-    def defines(self, kind: type) -> bool:
-        return str(kind.__module__).startswith(f"{self.name}.")
-
-    def refuse_other(self, value: object) -> None:
-        for other in FABRIC_NAMESPACES:
-            if other != self and any(map(other.defines, type(value).__mro__)):
-                raise ConfigurationError(
-                    f"{type(value).__name__} comes from {other.name}, but this Fabric is built on {self.name}, and "
-                    f"the two do not mix. Use `from {_OUR_FABRICS[other.name]} import Fabric`, or import everything "
-                    f"from {self.name}."
-                )
-
-    def fabric(self, path: str) -> Any:
-        return import_module(f"{self.name}.{path}")
+    serves = "Fabric"
+    ours: ClassVar = {"lightning.fabric": "rankwise", "lightning_fabric": "rankwise.pytorch_lightning"}
 
     def module(self, path: str) -> Any:
         module = self.fabric(path)
         aliases = {alias: getattr(module, name) for alias, name in _TRAINERS_NAMES.get(path, {}).items()}
         return SimpleNamespace(**vars(module), **aliases) if aliases else module
-
-    def stock_connector(self, **flags: Any) -> Any:
-        """Only its arguments: Fabric's constructor builds it."""
-        return flags
 
     def with_command_line(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         """``flags``, and what ``fabric run`` has left in the environment."""
@@ -96,21 +70,3 @@ class FabricNamespace(Namespace):
         """The module inside ``torch.compile``, and the arguments of that call."""
         found: tuple[nn.Module, dict[str, Any] | None] = self.fabric("wrappers")._unwrap_compiled(module)
         return found
-
-
-FABRIC_NAMESPACES = tuple(map(FabricNamespace, _OUR_FABRICS))
-
-
-@cache
-def derived(*bases: type) -> Any:
-    """A class of these bases, whose instances pickle. Which Lightning the last comes from is known only at run time."""
-
-    def reduce(instance: object, protocol: SupportsIndex) -> tuple[object, ...]:
-        return _blank, bases, vars(instance)
-
-    members = {} if "__reduce_ex__" in vars(bases[0]) else {"__reduce_ex__": reduce}
-    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__, **members})
-
-
-def _blank(*bases: type) -> object:
-    return object.__new__(derived(*bases))

@@ -16,7 +16,7 @@ from rankwise.containers import tensors_in
 from rankwise.lightning.fabric.bridge import FabricBridge
 from rankwise.lightning.fabric.loaders import SplitLoader
 from rankwise.lightning.fabric.models import ModelInUse
-from rankwise.lightning.internals.fabric.namespace import derived
+from rankwise.lightning.internals.stock_classes import derived
 
 
 class FabricModule:
@@ -117,10 +117,4 @@ def wrap_module(bridge: FabricBridge, model: ModelInUse) -> nn.Module:
 def wrap_optimizer(bridge: FabricBridge, optimizer: Optimizer, callbacks: list[object]) -> FabricOptimizer:
     kind = derived(FabricOptimizer, bridge.namespace.fabric("wrappers")._FabricOptimizer)
     wrapper: FabricOptimizer = kind(optimizer, bridge, callbacks)
-    return wrapper
-
-
-def wrap_loader(bridge: FabricBridge, split: SplitLoader, device: torch.device | None) -> FabricDataLoader:
-    kind = derived(FabricDataLoader, bridge.namespace.fabric("wrappers")._FabricDataLoader)
-    wrapper: FabricDataLoader = kind(split, device)
     return wrapper

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from rankwise.data.feed import Feed
+from rankwise.data.inspection import length_of
 from rankwise.errors import ConfigurationError
 from rankwise.lightning.internals.data.fetching import current_fetch, readers_of
 from rankwise.lightning.internals.namespace import Namespace
@@ -78,10 +79,7 @@ class GlobalBatch:
 
     def _limit_steps(self) -> None:
         limit, (reader,) = self._trainer.limit_train_batches, readers_of(self._fit_loop)
-        try:
-            length: float = len(reader)
-        except TypeError:
-            length = math.inf
+        length = math.inf if (known := length_of(reader)) is None else known
         if isinstance(limit, int):
             steps = limit
         elif limit == 1 or length == math.inf:  # Lightning has refused a fraction of an unknown length

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.errors import ConfigurationError
-from rankwise.lightning.internals.engine_view import StepRunner
+from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.stock_types import Trainer
 from rankwise.strategies.graph import may_reach_parameters
@@ -18,7 +18,7 @@ from rankwise.strategies.outputs import OutputRecorder
 class ReturnedLoss:
     """Lightning passes only the loss on to backward, and refuses a None on several ranks. This keeps the rest."""
 
-    def __init__(self, engine: StepRunner) -> None:
+    def __init__(self, engine: EngineView) -> None:
         self._engine = engine
         self._recorder = OutputRecorder()
         self.mean_over: object = None
@@ -30,7 +30,7 @@ class ReturnedLoss:
     def _needs_graph(self) -> bool:
         engine = self._engine
         is_automatic = engine.workload.training and not engine.workload.manual
-        return is_automatic and engine.world_size > 1 and engine.backward_communicates
+        return is_automatic and engine.context.world_size > 1 and engine.backward_communicates
 
     def watching(self) -> AbstractContextManager[None]:
         """Around the time in which the engine holds the model."""
@@ -72,7 +72,7 @@ class ReturnedLoss:
         if not self._is_skipped:
             return outputs
         self.mean_over = 0  # a stand-in takes this rank through backward and its hooks, where the others wait for it
-        return None if engine.world_size == 1 else torch.zeros((), device=engine.device)
+        return None if engine.context.world_size == 1 else torch.zeros((), device=engine.context.device)
 
     def around_batch(self, stock: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
         try:

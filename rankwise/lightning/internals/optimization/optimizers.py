@@ -13,7 +13,7 @@ from rankwise.containers import tensors_in
 from rankwise.context import RankContext
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import LightningModule, Trainer
+from rankwise.lightning.internals.stock_types import LightningModule, LightningOptimizer, Trainer
 from rankwise.strategies import Workload
 
 
@@ -93,10 +93,9 @@ def wrap_optimizer(namespace: Namespace, optimizer: Optimizer, strategy: object)
     return namespace.module("core.optimizer").LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
 
 
-def unwrap_optimizer(namespace: Namespace, optimizer: Any) -> Optimizer:
-    wrapped = isinstance(optimizer, namespace.module("core.optimizer").LightningOptimizer)
-    unwrapped: Optimizer = optimizer.optimizer if wrapped else optimizer
-    return unwrapped
+def unwrap_optimizer(namespace: Namespace, optimizer: Optimizer) -> Optimizer:
+    wrapper: type[LightningOptimizer] = namespace.module("core.optimizer").LightningOptimizer
+    return optimizer.optimizer if isinstance(optimizer, wrapper) else optimizer
 
 
 def transfer_batch(module: LightningModule, batch: object, device: torch.device, dataloader_idx: int) -> Any:

@@ -1,6 +1,5 @@
 """A requeued or restarted fit goes on from its own newest checkpoint, and no other job does."""
 
-import os
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from rankwise.checkpoints import lineage
 from rankwise.checkpoints.failures import reported
+from rankwise.checkpoints.files import PathLike
 from rankwise.checkpoints.index import CheckpointIndex, preemption_path
 from rankwise.checkpoints.restarts import Survey
 from rankwise.checkpoints.saves import Saves
@@ -43,13 +43,8 @@ class Restarts:
             self._index.note_stop(self._trainer.global_step)
 
     def _without_stray_hpc_checkpoints(
-        self,
-        stock: Callable[..., Any],
-        state_fn: Any,
-        ckpt_path: str | os.PathLike[str] | None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        self, stock: Callable[..., object], state_fn: object, ckpt_path: PathLike | None, *args: Any, **kwargs: Any
+    ) -> object:
         """Under SLURM, Lightning resumes from any ``hpc_ckpt_N.ckpt`` in the folder, whichever job left it."""
         with Patches() as patches:
             if ckpt_path is None:
@@ -57,11 +52,7 @@ class Restarts:
             return stock(state_fn, ckpt_path, *args, **kwargs)
 
     def _resume(
-        self,
-        stock: Callable[..., None],
-        checkpoint_path: str | os.PathLike[str] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        self, stock: Callable[..., None], checkpoint_path: PathLike | None = None, *args: Any, **kwargs: Any
     ) -> None:
         is_start, self._has_looked = not self._has_looked, True  # the Tuner's callbacks load again later
         if is_start:
@@ -102,7 +93,7 @@ class Restarts:
                 found = Survey.of(self._index.earlier_paths, self._context, peek), self._index.entries.stopped_at
         return self._world.broadcast(found)
 
-    def _save(self, stock: Callable[..., None], filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def _save(self, stock: Callable[..., None], filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         weights_only = args[0] if args else kwargs.get("weights_only")
         note = None if self._index is None or weights_only else self._index.note_checkpoint
         with self._saves.noting_paths(note):

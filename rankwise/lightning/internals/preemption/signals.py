@@ -5,7 +5,6 @@ from enum import Enum
 from functools import partial
 from typing import Any, NoReturn, cast
 
-from rankwise.checkpoints.saves import Saves
 from rankwise.collectives.control import PREEMPTED, Flag
 from rankwise.context import RankContext
 from rankwise.health.preemption import preempted
@@ -16,7 +15,7 @@ from rankwise.lightning.internals.patches import Patches
 from rankwise.lightning.internals.preemption.restarts import Restarts
 from rankwise.lightning.internals.preemption.stopping import Stopping
 from rankwise.lightning.internals.preemption.validation import Validation, steps_match_across_ranks
-from rankwise.lightning.internals.stock_types import DataFetcher, Trainer
+from rankwise.lightning.internals.stock_types import DataFetcher, EvaluationLoop, PredictionLoop, Trainer
 from rankwise.rank_zero import rank_zero_info
 
 Leave = Callable[[str], NoReturn]
@@ -25,26 +24,21 @@ Leave = Callable[[str], NoReturn]
 def install(
     trainer: Trainer,
     namespace: Namespace,
-    context: RankContext,
     engine: EngineView,
-    saves: Saves,
     files: Files,
     release_model: Callable[[], None],
     patches: Patches,
 ) -> None:
+    context = engine.context
     leave = partial(_leave, trainer, context, release_model)
     trainer._signal_connector.received_sigterm = False
     patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-    restarts = Restarts(trainer, context, saves, files, patches)
+    restarts = Restarts(trainer, context, engine.saves, files, patches)
     if trainer.state.fn == "fit":
-        stopping = Stopping(trainer, namespace, context, patches)
-        validation = Validation(trainer, namespace, context, engine, patches)
-        _Fit(trainer, context, saves, restarts, stopping, validation, leave, patches)
+        _Fit(trainer, namespace, engine, restarts, leave, patches)
     else:
-        step = "_predict_step" if trainer.predicting else "_evaluation_step"
-        patches.around(trainer._active_loop, step, partial(_evaluate_batch, trainer, namespace, context, leave))
-        patches.around(trainer._active_loop, "run", partial(_leave_if_signalled, trainer, context, leave))
+        _leave_between_batches(trainer, namespace, context, leave, patches)
 
 
 class _Fit:
@@ -53,17 +47,17 @@ class _Fit:
     def __init__(
         self,
         trainer: Trainer,
-        context: RankContext,
-        saves: Saves,
+        namespace: Namespace,
+        engine: EngineView,
         restarts: Restarts,
-        stopping: Stopping,
-        validation: Validation,
         leave: Leave,
         patches: Patches,
     ) -> None:
-        self._trainer, self._context, self._saves, self._leave = trainer, context, saves, leave
-        self._restarts, self._stopping, self._validation = restarts, stopping, validation
-        validation.may_leave = lambda: self._is_between_steps and not self._is_tuning
+        self._trainer, self._context, self._saves = trainer, engine.context, engine.saves
+        self._restarts, self._leave = restarts, leave
+        self._stopping = Stopping(trainer, namespace, engine.context, patches)
+        self._validation = Validation(trainer, namespace, engine, patches)
+        self._validation.may_leave = lambda: self._is_between_steps and not self._is_tuning
         self._is_set_up = False
         self._open_runs = 0
         patches.around(trainer, "_run_stage", self._run_stage)
@@ -131,28 +125,25 @@ class _Fit:
         self._leave(f"after step {self._trainer.global_step}, which is saved in {path}")
 
 
-def _evaluate_batch(
-    trainer: Trainer,
-    namespace: Namespace,
-    context: RankContext,
-    leave: Leave,
-    stock: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not steps_match_across_ranks(trainer._active_loop, namespace):
-        return stock(*args, **kwargs)
-    return _leave_if_signalled(trainer, context, leave, stock, *args, **kwargs)
-
-
-def _leave_if_signalled(
-    trainer: Trainer, context: RankContext, leave: Leave, stock: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def _leave_between_batches(
+    trainer: Trainer, namespace: Namespace, context: RankContext, leave: Leave, patches: Patches
+) -> None:
     """Validate, test and predict have nothing to save."""
-    result = stock(*args, **kwargs)
-    if context.control.exchange() & PREEMPTED:
-        leave(f"trainer.{cast(Enum, trainer.state.fn).value}()")
-    return result
+    loop = cast(EvaluationLoop | PredictionLoop, trainer._active_loop)
+
+    def leave_if_signalled(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        result = stock(*args, **kwargs)
+        if context.control.exchange() & PREEMPTED:
+            leave(f"trainer.{cast(Enum, trainer.state.fn).value}()")
+        return result
+
+    def step(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if steps_match_across_ranks(loop, namespace):
+            return leave_if_signalled(stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    patches.around(loop, "_predict_step" if trainer.predicting else "_evaluation_step", step)
+    patches.around(loop, "run", leave_if_signalled)
 
 
 def _leave(trainer: Trainer, context: RankContext, release_model: Callable[[], None], where: str) -> NoReturn:

@@ -10,11 +10,10 @@ from typing import Any
 
 from rankwise.checkpoints.fingerprint import fingerprint
 from rankwise.collectives.control import PREEMPTED
-from rankwise.context import RankContext
 from rankwise.lightning.internals.engine_view import EngineView
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import Callback, Trainer
+from rankwise.lightning.internals.stock_types import Callback, EvaluationLoop, PredictionLoop, Trainer
 from rankwise.rank_zero import rank_zero_info
 
 _HOOKS_BEFORE_THE_END = tuple(
@@ -26,19 +25,17 @@ class ValidationGivenUp(Exception):
     """Raised on every rank after the same batch."""
 
 
-def steps_match_across_ranks(loop: Any, namespace: Namespace) -> bool:
+def steps_match_across_ranks(loop: EvaluationLoop | PredictionLoop, namespace: Namespace) -> bool:
     """Fillers give every rank equally many batches, but a step that takes ``dataloader_iter`` may use any number."""
     hands_over_iterator = namespace.module("loops.fetchers")._DataLoaderIterDataFetcher
     return loop.trainer.world_size == 1 or not isinstance(loop._data_fetcher, hands_over_iterator)
 
 
 class Validation:
-    def __init__(
-        self, trainer: Trainer, namespace: Namespace, context: RankContext, engine: EngineView, patches: Patches
-    ) -> None:
+    def __init__(self, trainer: Trainer, namespace: Namespace, engine: EngineView, patches: Patches) -> None:
         self._trainer = trainer
         self._namespace = namespace
-        self._context = context
+        self._context = engine.context
         self._engine = engine
         self._loop = trainer.fit_loop.epoch_loop.val_loop
         self.may_leave: Callable[[], bool] = lambda: False

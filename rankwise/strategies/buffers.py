@@ -56,7 +56,7 @@ class SharedBuffers:
         alike = [name for name, layout in ranks[0][0].items() if all(each[0].get(name) == layout for each in ranks)]
         self._shared = [name for name in alike if not buffers[name].is_inference()]  # those cannot be written to
         for name in buffers:
-            if name not in alike and self._is_saved(name):
+            if name not in alike and name.rpartition(".")[2] not in self._owner(name)._non_persistent_buffers_set:
                 self._warn(
                     f"The buffer {name} has different shapes on the ranks, so each keeps its own, and checkpoints hold "
                     "rank 0's. If it is a cache, register it with persistent=False."
@@ -78,9 +78,6 @@ class SharedBuffers:
 
     def _owner(self, name: str) -> nn.Module:
         return self._module.get_submodule(name.rpartition(".")[0])
-
-    def _is_saved(self, name: str) -> bool:
-        return name.rpartition(".")[2] not in self._owner(name)._non_persistent_buffers_set
 
 
 def _stamp(buffer: Tensor) -> tuple[int, int]:

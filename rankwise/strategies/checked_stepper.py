@@ -29,10 +29,6 @@ class CheckedStepper(Stepper):
         self._is_due = True
         self._is_updating = False
         self._thread = threading.get_ident()
-        self._note_parameters()
-
-    def _note_parameters(self) -> None:
-        engine = self._engine
         self._optimized = {each: parameters_of(each) for each in engine.optimizers}
         self._known: set[Tensor] = set(engine.module.parameters()).union(*self._optimized.values())
 

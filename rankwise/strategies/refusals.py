@@ -1,20 +1,19 @@
 """Errors that several engines raise."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adafactor, Optimizer
 
 from rankwise.errors import ConfigurationError
 
 
-def refuse_optimizers(optimizers: Sequence[Optimizer], kinds: tuple[type, ...], strategy: str) -> None:
-    for optimizer in optimizers:
-        if isinstance(optimizer, kinds):
-            raise ConfigurationError(
-                f"strategy={strategy!r} gives each rank a part of the gradients, and {type(optimizer).__name__} "
-                "needs them whole. Use another optimizer, or strategy='ddp'."
-            )
+def refuse_if_it_needs_whole_gradients(optimizer: Optimizer, strategy: str) -> None:
+    if isinstance(optimizer, LBFGS | Adafactor):
+        raise ConfigurationError(
+            f"strategy={strategy!r} gives each rank a part of the gradients, and {type(optimizer).__name__} "
+            "needs them whole. Use another optimizer, or strategy='ddp'."
+        )
 
 
 def unused_parameters_error(module: nn.Module, unused: Container[Tensor], rank: int, fix: str) -> ConfigurationError:

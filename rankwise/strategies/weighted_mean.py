@@ -41,7 +41,9 @@ class WeightedMean:
         """Change the divisor, and the gradients with it."""
         if not (_known_equal(self.divisor, divisor) or _known_equal(self.divisor, 0.0)):
             factor = self.divisor / _or_one(divisor)
-            self._scale_gradients(factor if isinstance(factor, Tensor) else _on_cpu(factor))
+            if not isinstance(factor, Tensor):
+                factor = torch.tensor(factor, dtype=torch.float64, device="cpu")
+            self._scale_gradients(factor)
         self.divisor = divisor
 
     def start_with(self, divisor: Count) -> None:
@@ -83,7 +85,3 @@ def _known_equal(first: Count, second: Count) -> bool:
 
 def _or_one(count: Count) -> Count:
     return count + (count == 0)
-
-
-def _on_cpu(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.float64, device="cpu")

@@ -12,7 +12,7 @@ from torch import nn
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.lightning.fabric.bridge import FabricBridge
 from rankwise.lightning.fabric.fabric import Fabric
-from rankwise.testing.problem import Recipe, Reference, Weights, difference, worst_rank
+from rankwise.testing.problem import Recipe, Reference, Weights, difference, rerun_difference, worst_rank
 from rankwise.testing.subject import Subject
 
 
@@ -76,12 +76,8 @@ def _save_and_resume(fabric: Fabric, recipe: Recipe, path: Path) -> tuple[Weight
 def rerun(subject: Subject) -> float:
     recipe = subject.recipe()
     start, loss, released = _launch(subject, _train_evaluate_train, recipe)
-    reference = Reference(recipe, start).epoch()
-    loss_difference = difference(loss, reference.mean_loss(), "the evaluation loss")
     released = getattr(released, "module", released)  # a spawn sends back the module alone
-    if released.head.weight is not released.embed.weight:
-        raise AssertionError("the released model's tied weights have come apart")
-    return max(loss_difference, difference(released.state_dict(), reference.renew_optimizer().epoch().weights()))
+    return rerun_difference(recipe, start, loss, released)
 
 
 def _train_evaluate_train(fabric: Fabric, recipe: Recipe) -> tuple[Weights, float, nn.Module]:

@@ -117,7 +117,8 @@ def check_strategy(
             kinds = [name for name, kind in KINDS.items() if kind.by_default and is_worth_it]
         with _shared_folder(subject, directory) as folder:
             # These checks measure how far the ranks are from one process, which says more than that they differ.
-            unchecked = replace(subject, folder=folder, flags=_without_replica_check(subject))
+            check_off = {} if "check_replicas" in subject.connect().given_options else {"check_replicas": False}
+            unchecked = replace(subject, folder=folder, flags=check_off | subject.flags)
             results = tuple(_result(*key, partial(_CHECKS[key], unchecked), tolerance) for key in selected)
         verdicts = kind_checks.verdicts(subject, kinds, tolerance)
     title = f"{plan.strategy} on {plan.world_size} x {plan.accelerator}, {plan.precision}, {plan.launcher} launcher"
@@ -142,11 +143,6 @@ def _selected(only: Collection[str] | None) -> tuple[list[tuple[str, str]], list
     if not (selected or kinds):
         raise ConfigurationError(f"only={only!r} leaves nothing to check. Drop the loop's name from it.")
     return selected, kinds if names or "plain" not in loops else None
-
-
-def _without_replica_check(subject: Subject) -> dict[str, Any]:
-    is_given = "check_replicas" in subject.connect().given_options
-    return subject.flags if is_given else {"check_replicas": False, **subject.flags}
 
 
 def _without_rerunning_the_script(subject: Subject) -> Subject:

@@ -10,7 +10,7 @@ import torch
 
 from rankwise.containers import copy_to_cpu, map_tensors
 from rankwise.strategies import Strategy
-from rankwise.testing.problem import Recipe, Reference, Weights, difference, worst_rank
+from rankwise.testing.problem import Recipe, Reference, Weights, difference, rerun_difference, worst_rank
 from rankwise.testing.subject import Subject, file_difference
 
 
@@ -43,7 +43,7 @@ def _use_collectives(strategy: Strategy) -> list[dict[str, Any]]:
         "rank": strategy.rank,
         "input": own,
     }
-    return strategy.gather_objects(_on_cpu(answer))
+    return strategy.gather_objects(map_tensors(copy_to_cpu, answer))
 
 
 def training(subject: Subject, **changes: Any) -> float:
@@ -54,9 +54,7 @@ def training(subject: Subject, **changes: Any) -> float:
 
 def _train_once(strategy: Strategy, recipe: Recipe) -> tuple[Weights, list[Weights]]:
     run = _Run(strategy, recipe)
-    start = strategy.broadcast(run.weights())
-    run.epoch()
-    return start, strategy.gather_objects(run.weights())
+    return strategy.broadcast(run.weights()), strategy.gather_objects(run.epoch().weights())
 
 
 def checkpoint(subject: Subject) -> float:
@@ -73,26 +71,19 @@ def _save_and_resume(strategy: Strategy, recipe: Recipe, path: Path) -> tuple[We
     strategy.save(path, model=first.model, optimizer=first.optimizer, scheduler=first.scheduler)
     second = _Run(strategy, recipe)
     strategy.load(path, model=second.model, optimizer=second.optimizer, scheduler=second.scheduler)
-    second.epoch()
-    return start, strategy.gather_objects(second.weights())
+    return start, strategy.gather_objects(second.epoch().weights())
 
 
 def rerun(subject: Subject) -> float:
     recipe = subject.recipe()
     start, loss, model = subject.connect().launch(_train_evaluate_train, recipe)
-    reference = Reference(recipe, start).epoch()
-    loss_difference = difference(loss, reference.mean_loss(), "the evaluation loss")
-    released = pickle.loads(pickle.dumps(model))
-    if released.head.weight is not released.embed.weight:
-        raise AssertionError("the released model's tied weights have come apart")
-    return max(loss_difference, difference(released.state_dict(), reference.renew_optimizer().epoch().weights()))
+    return rerun_difference(recipe, start, loss, pickle.loads(pickle.dumps(model)))
 
 
 def _train_evaluate_train(strategy: Strategy, recipe: Recipe) -> tuple[Weights, float, Any]:
     first = _Run(strategy, recipe)
     start = strategy.broadcast(first.weights())
-    first.epoch()
-    module = first.model.module
+    module = first.epoch().model.module
     model, _ = strategy.setup(lambda: module)
     total, rows = 0.0, 0
     with torch.no_grad():
@@ -101,9 +92,7 @@ def _train_evaluate_train(strategy: Strategy, recipe: Recipe) -> tuple[Weights, 
             if not strategy.is_filler:
                 total, rows = total + loss * len(batch[0]), rows + len(batch[0])
     mean = strategy.reduce(total, "sum") / strategy.reduce(rows, "sum")
-    second = _Run(strategy, recipe, module)
-    second.epoch()
-    return start, mean, second.model
+    return start, mean, _Run(strategy, recipe, module).epoch().model
 
 
 class _Run:
@@ -113,7 +102,7 @@ class _Run:
         self.model, self.optimizer = strategy.setup(lambda: module or recipe.network(), recipe.optimizer)
         self.scheduler = recipe.scheduler(self.optimizer)
 
-    def epoch(self) -> None:
+    def epoch(self) -> _Run:
         strategy, recipe = self._strategy, self._recipe
         for index, batch in enumerate(strategy.shard(recipe.loader())):
             with strategy.accumulate(not recipe.steps_after(index)):
@@ -121,11 +110,8 @@ class _Run:
             if recipe.steps_after(index):
                 strategy.step(self.optimizer, clip_norm=recipe.clip_norm, clip_value=recipe.clip_value)
                 self.scheduler.step()
+        return self
 
     def weights(self) -> Weights:
-        weights: Weights = _on_cpu(self.model.state_dict())
+        weights: Weights = map_tensors(copy_to_cpu, self.model.state_dict())
         return weights
-
-
-def _on_cpu(value: object) -> Any:
-    return map_tensors(copy_to_cpu, value)

@@ -111,6 +111,15 @@ class Reference:
         return self.network.loss(list(self._recipe.rows().tensors)).item()
 
 
+def rerun_difference(recipe: Recipe, start: Weights, loss: float, released: Network) -> float:
+    """For a loop that has trained an epoch, evaluated, and trained another with a new optimizer."""
+    reference = Reference(recipe, start).epoch()
+    loss_difference = difference(loss, reference.mean_loss(), "the evaluation loss")
+    if released.head.weight is not released.embed.weight:
+        raise AssertionError("the released model's tied weights have come apart")
+    return max(loss_difference, difference(released.state_dict(), reference.renew_optimizer().epoch().weights()))
+
+
 def worst_rank(ends: list[Weights], expected: Weights) -> float:
     return max(difference(end, expected, f"rank {rank}'s weights") for rank, end in enumerate(ends))
 

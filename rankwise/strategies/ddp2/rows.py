@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from rankwise.collectives import Collective
-from rankwise.containers import map_leaves
+from rankwise.containers import leaves_in, map_leaves
 from rankwise.data.counts import checked_count
 from rankwise.errors import ConfigurationError
 
@@ -24,7 +24,7 @@ class Split:
 
     @classmethod
     def of(cls, batch: object, ranks: int) -> "Split":
-        leaves = _leaves(batch, _is_column)
+        leaves = leaves_in(batch, _is_column)
         arrays = [leaf for leaf in leaves if not isinstance(leaf, list | tuple)]
         lengths = sorted({len(leaf) for leaf in arrays or leaves})
         if len(lengths) != 1 or not lengths[0]:
@@ -49,7 +49,7 @@ class Split:
         """Collective: what one device would have made of the whole batch, with gradients."""
         if isinstance(outputs, Mapping) and outputs.get("mean_over") is not None:
             outputs = self._ready_to_join(outputs, node)
-        own = _leaves(outputs, _is_output)
+        own = leaves_in(outputs, _is_output)
         sketches = node.gather_objects([_sketch(leaf) for leaf in own])
         if any(len(other) != len(own) for other in sketches):
             raise ConfigurationError(
@@ -124,14 +124,3 @@ def _is_output(value: object) -> bool:
 
 def _sketch(leaf: object) -> Any:
     return (tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
-
-
-def _leaves(value: object, is_leaf: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(leaf: object) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(note, value, is_leaf)
-    return found

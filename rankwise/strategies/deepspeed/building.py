@@ -143,9 +143,8 @@ class _GatherOnTouch(TorchFunctionMode):
                 # Storage of its own, so that views of it can be counted.
                 parameter.data, is_ours = parameter.data.to(_built_on(parameter), copy=True), True
             _move(parameter, _built_on(parameter))
-            if not is_ours:
-                continue  # the user's own GatheredParameters holds it
-            self.gathered[id(parameter)] = parameter
+            if is_ours:  # else the user's own GatheredParameters holds it
+                self.gathered[id(parameter)] = parameter
         for key, parameter in list(self.gathered.items())[: -max(_KEPT_WHOLE, len(touched))]:
             if not is_viewed(parameter):  # a write through the view would be lost
                 _put_back(self.gathered.pop(key), self._device)

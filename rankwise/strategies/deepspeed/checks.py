@@ -11,12 +11,7 @@ import torch
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.plan import Plan
 from rankwise.strategies.deepspeed import config_keys
-from rankwise.strategies.deepspeed.settings import (
-    OFFLOAD_OPTIMIZER,
-    OFFLOAD_PARAMETERS,
-    ZERO,
-    Settings,
-)
+from rankwise.strategies.deepspeed.settings import OFFLOAD_OPTIMIZER, OFFLOAD_PARAMETERS, ZERO, Settings
 from rankwise.strategies.needs import Workload
 
 MICRO_BATCH = "train_micro_batch_size_per_gpu"

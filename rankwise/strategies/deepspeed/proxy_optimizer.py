@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -123,13 +123,8 @@ class ProxyOptimizer(Optimizer):
                 moments[key] = _ON_DISK
         self._moments[parameter] = moments
 
-    @contextmanager
-    def _opened(self, part: Part, *, write: bool = False) -> Iterator[None]:
-        if self._partitions is None:
-            yield
-        else:
-            with self._partitions.opened(part.block, write=write):
-                yield
+    def _opened(self, part: Part, *, write: bool = False) -> AbstractContextManager[object]:
+        return nullcontext() if self._partitions is None else self._partitions.opened(part.block, write=write)
 
     # State.
 

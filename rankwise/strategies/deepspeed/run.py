@@ -23,11 +23,7 @@ from rankwise.strategies.deepspeed.edits import Edits
 from rankwise.strategies.deepspeed.filling import buffer_sizes, engine_config
 from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.gradients import ZeroGradients
-from rankwise.strategies.deepspeed.model_checks import (
-    advice_on_routes,
-    common_dtype,
-    trained_parameters,
-)
+from rankwise.strategies.deepspeed.model_checks import advice_on_routes, common_dtype, trained_parameters
 from rankwise.strategies.deepspeed.module_changes import ModuleChanges
 from rankwise.strategies.deepspeed.optimizers import can_step_in_parts, step_guard
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
@@ -81,11 +77,9 @@ class ZeroRun:
         self._frees_weights_in_linear = sharder is not None and sharder.mem_efficient_linear
         if sharder is not None and self._frees_weights_in_linear:
             sharder._enable_mem_efficient_linear()
-        self.proxy = (
-            None
-            if optimizer is None
-            else ProxyOptimizer(optimizer, trained, collective, step_guard(settings, optimizer))
-        )
+        self.proxy = None
+        if optimizer is not None:
+            self.proxy = ProxyOptimizer(optimizer, trained, collective, step_guard(settings, optimizer))
         arrivals = Arrivals(trained, names, routes, self._stage)
         self.engine: Any = None
         self._in_step = False

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -25,14 +25,9 @@ class StateDicts:
                 layer.register_state_dict_post_hook(_Hook(self, "_after_saving"))
                 layer.register_load_state_dict_pre_hook(_Hook(self, "_before_loading"))
 
-    @contextmanager
-    def listing_parameters(self) -> Iterator[None]:
+    def listing_parameters(self) -> AbstractContextManager[object]:
         """Inside, ``state_dict`` gives the parameters themselves."""
-        before, self._lists_parameters = self._lists_parameters, True
-        try:
-            yield
-        finally:
-            self._lists_parameters = before
+        return patch.object(self, "_lists_parameters", True)
 
     def _after_saving(self, layer: nn.Module, entries: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, parameter in self._own(layer, entries, prefix):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.optim import LBFGS, Adafactor, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.checkpoints.checksums import checksums
 from rankwise.containers import map_tensors
@@ -31,7 +31,7 @@ from rankwise.strategies.fsdp.unused import UnusedParameters
 from rankwise.strategies.gradients import used_on_any_rank
 from rankwise.strategies.mesh import MeshStrategy, checked_size
 from rankwise.strategies.needs import Needs
-from rankwise.strategies.refusals import refuse_optimizers
+from rankwise.strategies.refusals import refuse_if_it_needs_whole_gradients
 
 
 class ModelParallel(MeshStrategy):
@@ -78,7 +78,8 @@ class ModelParallel(MeshStrategy):
         _materialise(module, self.device)
         self.precision.convert_module(module)
         module._apply(lambda tensor: tensor if isinstance(tensor, DTensor) else tensor.to(self.device))
-        self._groups = list(dict.fromkeys(group for each in _units(module) for group in groups_of(each)))
+        states = (each._get_fsdp_state() for each in module.modules() if isinstance(each, FSDPModule))
+        self._groups = list(dict.fromkeys(group for state in states for group in groups_of(state)))
         names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
         self._refuse_other_splits(names)
         self._make_copies_agree([*names, *module.buffers()])
@@ -91,7 +92,7 @@ class ModelParallel(MeshStrategy):
         self._unused = UnusedParameters(self._groups if self.context.data_parallel.size > 1 else [])
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
-        refuse_optimizers([optimizer], (LBFGS, Adafactor), self.plan.strategy)
+        refuse_if_it_needs_whole_gradients(optimizer, self.plan.strategy)
 
     def _refuse_other_splits(self, names: Mapping[Tensor, str]) -> None:
         context = self.context
@@ -179,10 +180,6 @@ class ModelParallel(MeshStrategy):
 
 
 class _UsersState(ShardedState):
-    def entries(self) -> dict[str, Any]:
-        _reshard(self.module)
-        return super().entries()
-
     def before_whole_weights(self) -> None:
         _reshard(self.module)
 
@@ -190,11 +187,10 @@ class _UsersState(ShardedState):
     def ordinary_modules(self, module: nn.Module) -> Iterator[None]:
         with ExitStack() as shown:
             for layer in module.modules():
-                if any(isinstance(each, DTensor) for each in layer.parameters(recurse=False)):
-                    shown.enter_context(layer.register_forward_pre_hook(_refuse_call, prepend=True))
-                    # After a load, fully_shard would take the whole copy for its shard.
+                has_parts = any(isinstance(each, DTensor) for each in layer.parameters(recurse=False))
+                if has_parts:  # after a load, fully_shard would take the whole copy for its shard
                     shown.enter_context(patch.dict(layer._load_state_dict_post_hooks, clear=True))
-                if isinstance(layer, FSDPModule):
+                if has_parts or isinstance(layer, FSDPModule):
                     shown.enter_context(layer.register_forward_pre_hook(_refuse_call, prepend=True))
             yield
 
@@ -204,10 +200,6 @@ def _refuse_call(layer: nn.Module, _: object) -> NoReturn:
         f"A {type(layer).__name__} was called inside whole_weights(), but the model's own parallelize_module or "
         "fully_shard has made it compute on parts. Call it outside that block, on every rank."
     )
-
-
-def _units(module: nn.Module) -> list[Any]:
-    return [each._get_fsdp_state() for each in module.modules() if isinstance(each, FSDPModule)]
 
 
 def _reshard(module: nn.Module) -> None:

@@ -1,9 +1,9 @@
 """The ordinary ways to save, load and copy a module, which would meet its shards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -31,14 +31,9 @@ class ModuleGuards:
                 refuse = partial(_refuse_copy, prefix or type(root).__name__)
                 vars(module).update(__deepcopy__=refuse, __reduce_ex__=refuse)
 
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def lifted(self) -> AbstractContextManager[object]:
         """For callers that run on every rank, and know a shard when they see one."""
-        before, self._lifted = self._lifted, True
-        try:
-            yield
-        finally:
-            self._lifted = before
+        return patch.object(self, "_lifted", True)
 
     def _after_saving(
         self, shards: dict[str, DTensor], module: nn.Module, weights: dict[str, Any], prefix: str, _: object

@@ -39,6 +39,10 @@ class ShardedGradients(Gradients):
 class ShardedState(PartitionedState):
     """Also serves after the model was handed back, while the optimizer's moments are still in shards."""
 
+    def entries(self) -> dict[str, Any]:
+        self.before_whole_weights()
+        return super().entries()
+
     def read_weight(self, parameter: Tensor) -> Tensor:
         return whole(parameter)
 
@@ -99,7 +103,6 @@ class LiveState(ShardedState):
         self._model.passes.reshard()  # a forward pass with no backward leaves gathered copies in the modules
 
     def entries(self) -> dict[str, Any]:
-        self.before_whole_weights()
         with self._model.guards.lifted():
             entries = super().entries()
         # An override of state_dict that drops keep_vars, as peft's helper does, gives detached shards.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
-from torch.optim import LBFGS, Adafactor, Optimizer
+from torch.optim import Optimizer
 
 from rankwise.checkpoints import storage
 from rankwise.checkpoints.state import TrainingState
@@ -46,7 +46,7 @@ from rankwise.strategies.mesh import MeshStrategy
 from rankwise.strategies.needs import Needs
 from rankwise.strategies.placement import share_timeout
 from rankwise.strategies.random_streams import drawn_by_replica
-from rankwise.strategies.refusals import refuse_optimizers
+from rankwise.strategies.refusals import refuse_if_it_needs_whole_gradients
 
 T = TypeVar("T")
 
@@ -200,7 +200,6 @@ class FSDP(MeshStrategy):
             reshard_root=self._manual,
             split_layers=split_layers,
         )
-        self._replicated = model.replicated
         self._guards = ExitStack()
         self._watch(module, model)
         try:
@@ -217,7 +216,7 @@ class FSDP(MeshStrategy):
             model.adopt(optimizer, self.state)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
-        refuse_optimizers([optimizer], (LBFGS, Adafactor), self.plan.strategy)
+        refuse_if_it_needs_whole_gradients(optimizer, self.plan.strategy)
 
     def _watch(self, module: nn.Module, model: ShardedModel) -> None:
         """Attach what makes FSDP follow one process where it would not. The later ones wrap the earlier."""
@@ -309,8 +308,7 @@ class FSDP(MeshStrategy):
                 state = TrainingState(self.module, self.optimizers)
                 gather_moments(state, self.collective)
                 self.state = state
-        del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._replicated
-        del self._first_gradients
+        del self._guards, self._model, self._unused, self._backward_passes, self._side_outputs, self._first_gradients
 
     # The step.
 
@@ -352,11 +350,11 @@ class FSDP(MeshStrategy):
             ) from error
         self._end_held_backward()
         if self.syncing:
-            self.reduce_gradients(self._replicated)
+            self.reduce_gradients(self._model.replicated)
 
     def backward_leaves(self) -> Iterable[Tensor]:
         gathered = (each.unsharded_param for group in self._model.passes.groups for each in group.fsdp_params)
-        return [*gathered, *self._replicated]
+        return [*gathered, *self._model.replicated]
 
     def _end_held_backward(self) -> None:
         if self._backward_passes.is_holding:
@@ -367,7 +365,7 @@ class FSDP(MeshStrategy):
         self._end_held_backward()
         self._unused.settle(self.collective)
         self._first_gradients.compare()
-        replicas.average_gradients(self.collective, self._replicated)
+        replicas.average_gradients(self.collective, self._model.replicated)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         with ExitStack() as update:
@@ -376,7 +374,7 @@ class FSDP(MeshStrategy):
                 loss = closure()
                 self._side_outputs.forget()
                 self._model.passes.reshard()  # a forward pass with no backward left copies, which are about to go stale
-                if self._replicated:  # foreach and fused kernels get sharded and whole tensors in one list
+                if self._model.replicated:  # foreach and fused kernels get sharded and whole tensors in one list
                     update.enter_context(implicit_replication())
                 update.enter_context(optimizer_errors_explained(optimizer))
                 return loss

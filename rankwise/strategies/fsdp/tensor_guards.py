@@ -37,31 +37,26 @@ class Guarded:
     """What ``.data`` gave out: editing those leaves no trace on the parameter itself."""
 
 
-@dataclass
-class _Installed:
-    tensors: dict[int, Guarded] = field(default_factory=dict)
-    groups: list[Collective] = field(default_factory=list)
-    """One for each sharded model."""
-    patches: ExitStack = field(default_factory=ExitStack)
-
-
-_installed = _Installed()  # process-wide, as the patches are: models come and go in any order
+# Process-wide, as the patches are: models come and go in any order.
+_tensors: dict[int, Guarded] = {}
+_groups: list[Collective] = []  # one for each sharded model
+_patches = ExitStack()
 
 
 @contextmanager
 def guarded(tensors: Mapping[Tensor, Guarded], group: Collective) -> Iterator[None]:
-    if not _installed.groups:
-        _install(_installed.patches)
-    _installed.groups.append(group)
-    _installed.tensors |= {id(tensor): entry for tensor, entry in tensors.items()}
+    if not _groups:
+        _install()
+    _groups.append(group)
+    _tensors.update({id(tensor): entry for tensor, entry in tensors.items()})
     try:
         yield
     finally:
         for tensor in tensors:
-            del _installed.tensors[id(tensor)]
-        _installed.groups.remove(group)
-        if not _installed.groups:
-            _installed.patches.close()
+            del _tensors[id(tensor)]
+        _groups.remove(group)
+        if not _groups:
+            _patches.close()
 
 
 def implicit_replication() -> AbstractContextManager[None]:
@@ -113,7 +108,7 @@ def optimizer_errors_explained(optimizer: Optimizer) -> Iterator[None]:
         ) from error
 
 
-def _install(patches: ExitStack) -> None:
+def _install() -> None:
     for owner, name, value in (
         (DTensor, "data", property(_read_data, _assign_data)),
         (nn.Parameter, "data", property(_read_data, _assign_data)),
@@ -122,19 +117,19 @@ def _install(patches: ExitStack) -> None:
         *((DTensor, name, _drawn_whole(getattr(Tensor, name))) for name in ("normal_", "uniform_")),
         (torch.autograd, "_engine_run_backward", _refusing_shards(vars(torch.autograd)["_engine_run_backward"])),
     ):
-        patches.enter_context(patch.object(owner, name, value))
+        _patches.enter_context(patch.object(owner, name, value))
 
 
 def _read_data(parameter: Tensor) -> Tensor:
     alias: Tensor = _data.__get__(parameter)
-    if (entry := _installed.tensors.get(id(parameter))) and not alias.is_inference():  # those count no edits
+    if (entry := _tensors.get(id(parameter))) and not alias.is_inference():  # those count no edits
         entry.aliases.append(alias)
     return alias
 
 
 def _assign_data(parameter: Tensor, value: Tensor) -> None:
     """Copying the value in would be wrong too: code that swaps weights expects the old tensor to survive."""
-    entry = _installed.tensors.get(id(parameter))
+    entry = _tensors.get(id(parameter))
     # `p.data -= x` assigns too, but the tensor that it has just changed in place.
     if entry and not local(value).detach().is_set_to(local(parameter).detach()):
         raise ConfigurationError(
@@ -146,7 +141,7 @@ def _assign_data(parameter: Tensor, value: Tensor) -> None:
 
 def _pickle_unless_sharded(tensor: DTensor, protocol: SupportsIndex) -> Any:
     if local(tensor).shape != tensor.shape:
-        entry = _installed.tensors.get(id(tensor))
+        entry = _tensors.get(id(tensor))
         raise ConfigurationError(
             f"{entry.name if entry else f'A tensor of shape {tuple(tensor.shape)}'} is being saved, but under FSDP "
             f"this rank has only a shard of it. Take weights from the model inside {WHOLE_WEIGHTS}. Save optimizers "
@@ -162,7 +157,7 @@ def _of_all_ranks(convert: Callable[[Tensor], object]) -> Callable[[DTensor], ob
         if all(each.is_replicate() for each in tensor.placements):
             return convert(local(tensor))
         with operation("reading a number that was computed from sharded weights", sealed=True):
-            _installed.groups[-1].barrier()  # so that a read on one rank alone pairs up with none of FSDP's own
+            _groups[-1].barrier()  # so that a read on one rank alone pairs up with none of FSDP's own
         return convert(whole(tensor))
 
     return convert_whole
@@ -182,7 +177,7 @@ def _drawn_whole(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _refusing_shards(stock: Callable[..., object]) -> Callable[..., object]:
     def run_backward(*args: Any, **kwargs: Any) -> object:
         for each in args[4] if len(args) > 4 else ():
-            if isinstance(each, DTensor) and (entry := _installed.tensors.get(id(each))):
+            if isinstance(each, DTensor) and (entry := _tensors.get(id(each))):
                 raise ConfigurationError(
                     f"autograd.grad or backward(inputs=...) asks for the gradient of {entry.name}, which FSDP has "
                     "sharded: the forward pass used a gathered copy. Keep its module whole with "

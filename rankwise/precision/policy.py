@@ -78,7 +78,9 @@ class Precision:
 class _SparingComplex(TorchFunctionMode):
     """``Module.to`` casts complex tensors to a real dtype too, which drops their imaginary parts."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         return args[0] if func is torch.Tensor.to and args[0].is_complex() else func(*args, **kwargs or {})
 
 

@@ -108,7 +108,7 @@ class Strategy(ModelHost):
         """A tensor, a number or a container of them, reduced by "mean", "sum", "min", "max" or "product"."""
         return cast(T, self.collective.reduce(value, op))
 
-    def all_gather(self, value: Any, *, sync_grads: bool = False) -> Any:
+    def all_gather(self, value: object, *, sync_grads: bool = False) -> Any:
         """Each tensor or number in ``value``, stacked over the ranks along a new first dimension."""
         return self.collective.all_gather(value, sync_grads=sync_grads)
 

@@ -355,7 +355,7 @@ class Engine:
                 "Use automatic optimization, or strategy='ddp'."
             )
 
-    def place(self, batch: Any) -> Any:
+    def place(self, batch: object) -> Any:
         """A loader's batch as the model needs it: this rank's share, in the right dtype, on the device."""
         share = self.take_share(batch)
         if self.device.type == "cuda":  # a cast on the host would leave pinned memory, and the copy would block

@@ -7,7 +7,7 @@ do ``module.to(dtype)`` and ``copy.deepcopy``. Nothing here communicates, so a r
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -68,11 +68,7 @@ class _CopiesInFiles(TorchFunctionMode):
         self._scratch, self._clones_are_edited = scratch, clones_are_edited
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         is_copy = func is Tensor.clone or (func in _CONVERSIONS and isinstance(args[0], nn.Parameter))

@@ -1,9 +1,15 @@
-"""Running any function as a wrapped module's forward pass."""
+"""Sending calls elsewhere: a wrapped module's forward pass, or a method of one of an engine's objects."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
+
+
+def intercept(owner: object, name: str, function: Callable[..., Any]) -> None:
+    """Send calls of one object's method to ``function``, which gets that method as its first argument."""
+    setattr(owner, name, partial(function, getattr(owner, name)))
 
 
 def call_through(

@@ -68,14 +68,14 @@ def put_whole_weights(checkpoint: dict[str, Any], state: TrainingState, collecti
         checkpoint.update(rewrite(lambda _, leaf: wholes[found[id(leaf)]] if id(leaf) in found else leaf, checkpoint))
 
 
-def _gather_copies_of_shards(weights: Any, collective: Collective) -> None:
+def _gather_copies_of_shards(weights: object, collective: Collective) -> None:
     """Copies of FSDP's shards, such as ``p.detach().cpu()``, can be gathered if every rank's hook has made them."""
-    entries = weights.items() if isinstance(weights, dict) else ()
-    spread = {name for name, each in entries if hasattr(type(each), "full_tensor")}
+    entries = weights if isinstance(weights, dict) else {}
+    spread = {name for name, each in entries.items() if hasattr(type(each), "full_tensor")}
     for name in sorted(spread.intersection(*collective.gather_objects(spread))):
-        whole = weights[name].detach().to(collective.device).full_tensor()
+        whole = entries[name].detach().to(collective.device).full_tensor()
         if collective.rank == 0:
-            weights[name] = copy_to_cpu(whole)
+            entries[name] = copy_to_cpu(whole)
 
 
 def _memory(tensor: Tensor) -> object:

@@ -82,7 +82,9 @@ class OneProcess:
 
     device = torch.device("cpu")
 
-    def setup(self, make_model: Callable[[], nn.Module], make_optimizer: Any = None) -> tuple[Any, Any]:
+    def setup(
+        self, make_model: Callable[[], nn.Module], make_optimizer: Callable[[nn.Module], Optimizer] | None = None
+    ) -> tuple[Any, Any]:
         model = make_model()
         return model, make_optimizer and make_optimizer(model)
 
@@ -111,7 +113,7 @@ class Loop:
         rows = TensorDataset(drawn(count, 4, seed=10), drawn(count, 1, seed=11), torch.arange(count))
         return self.strategy.shard(DataLoader(rows, self.batch_size))
 
-    def epoch(self, model: Any, optimizer: Optimizer, after_step: Callable[[], object] = lambda: None) -> None:
+    def epoch(self, model: Net, optimizer: Optimizer, after_step: Callable[[], object] = lambda: None) -> None:
         for batch in self.batches():
             self.strategy.backward(model.loss(batch))
             self.strategy.step(optimizer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,7 +86,7 @@ class ConformanceError(AssertionError):
 def check_strategy(
     strategy: str | Strategy,
     *,
-    devices: Any = 2,
+    devices: int | str | Sequence[int] = 2,
     tolerance: float = 1e-5,
     only: Collection[str] | None = None,
     directory: str | os.PathLike[str] | None = None,

@@ -124,7 +124,7 @@ def worst_rank(ends: list[Weights], expected: Weights) -> float:
     return max(difference(end, expected, f"rank {rank}'s weights") for rank, end in enumerate(ends))
 
 
-def difference(found: Any, expected: Any, where: str = "the result") -> float:
+def difference(found: Any, expected: object, where: str = "the result") -> float:
     """The largest difference between two nests of tensors and numbers. Raises where their structure differs."""
     if isinstance(expected, Mapping):
         if not isinstance(found, Mapping) or found.keys() != expected.keys():

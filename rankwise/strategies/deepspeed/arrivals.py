@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from rankwise.errors import ConfigurationError
-from rankwise.strategies.deepspeed.compat import intercept
 from rankwise.strategies.parameter_classes import stored_gradient
+from rankwise.strategies.redirect import intercept
 from rankwise.strategies.routes import Routes
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
 
 class Arrivals:
@@ -25,7 +28,7 @@ class Arrivals:
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._check) for parameter in parameters]
         self._arrived: set[Tensor] | None = None
 
-    def watch_reductions(self, zero: Any) -> None:
+    def watch_reductions(self, zero: ZeROOptimizer) -> None:
         if self._stage == 2:
             intercept(zero, "reduce_ipg_grads", self._reduce)
         elif self._stage == 3:

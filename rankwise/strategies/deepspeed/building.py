@@ -7,10 +7,10 @@ silently does nothing, ``deepcopy`` copies nothing, and every weight has one dim
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -31,15 +31,29 @@ _NEED_NO_VALUES = {
 }
 
 
-def is_sharded(parameter: object) -> bool:
+class Sharded(nn.Parameter):
+    """For annotations only: what ``zero.Init`` and we set on a parameter, which keeps its own class."""
+
+    ds_name: str
+    ds_shape: torch.Size
+    ds_persist: bool
+    ds_built_on: torch.device
+    ds_status: Any
+    ds_tensor: Any
+    ds_secondary_tensor: Tensor | None
+    all_gather: Callable[..., object]
+    partition: Callable[..., None]
+
+
+def is_sharded(parameter: object) -> TypeGuard[Sharded]:
     return isinstance(parameter, nn.Parameter) and "ds_id" in vars(parameter)
 
 
-def is_whole(parameter: Any) -> bool:
+def is_whole(parameter: object) -> bool:
     return not is_sharded(parameter) or parameter.ds_status.name == "AVAILABLE"
 
 
-def whole_shape(parameter: Any) -> torch.Size:
+def whole_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(parameter.ds_shape if is_sharded(parameter) else parameter.shape)
 
 
@@ -73,11 +87,7 @@ class DefaultDevice(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in torch.utils._device._device_constructors() and kwargs.get("device") is None:
@@ -103,15 +113,11 @@ class _GatherOnTouch(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self.gathered: dict[int, Any] = {}
+        self.gathered: dict[int, Sharded] = {}
         """The least recently touched comes first."""
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         touched = list(filter(is_sharded, operands((*args, *kwargs.values()))))
@@ -135,7 +141,7 @@ class _GatherOnTouch(TorchFunctionMode):
                 args[0].ds_built_on = args[1].device
         return func(*args, **kwargs)
 
-    def _gather(self, touched: list[Any]) -> None:
+    def _gather(self, touched: list[Sharded]) -> None:
         for parameter in touched:
             is_ours = self.gathered.pop(id(parameter), None) is not None
             if not is_whole(parameter):
@@ -167,13 +173,13 @@ def _move(parameter: Tensor, device: torch.device) -> None:
         parameter.data = parameter.data.to(device)
 
 
-def _keep_own_part(parameter: Any) -> None:
+def _keep_own_part(parameter: Sharded) -> None:
     size = parameter.ds_tensor.numel()
     part = parameter.data.reshape(-1)[dist.get_rank() * size :][:size]
     parameter.ds_tensor[: len(part)].copy_(part)
 
 
-def _put_back(parameter: Any, device: torch.device) -> None:
+def _put_back(parameter: Sharded, device: torch.device) -> None:
     if is_whole(parameter):
         parameter.data = parameter.data.to(device).contiguous()
         dist.broadcast(parameter.data, 0)  # ranks may have drawn different values

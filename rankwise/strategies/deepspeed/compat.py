@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -97,8 +95,3 @@ def restore_linear() -> None:
 
     if torch.nn.functional.linear is linear.zero3_linear_wrap:
         torch.nn.functional.linear = partition_parameters.InsertPostInitMethodToModuleSubClasses.linear_bk
-
-
-def intercept(owner: object, name: str, function: Callable[..., Any]) -> None:
-    """Send calls of one object's method to ``function``, which gets that method as its first argument."""
-    setattr(owner, name, partial(function, getattr(owner, name)))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Mapping
 from importlib import import_module
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from rankwise.errors import ConfigurationError, suggest
 from rankwise.strategies.deepspeed.settings import Settings, lookup
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.config_utils import DeepSpeedConfigModel
 
 # The blocks that DeepSpeed reads key by key.
 _KEYS = {
@@ -71,7 +74,7 @@ def check_modelled_blocks(settings: Settings) -> None:
         _check_model(settings, path, getattr(import_module(f"deepspeed.{module}"), name))
 
 
-def _check_model(settings: Settings, path: str, model: Any) -> None:
+def _check_model(settings: Settings, path: str, model: type[DeepSpeedConfigModel]) -> None:
     fields = {key: field for name, field in model.model_fields.items() for key in (name, field.alias) if key}
     check_block(settings, path, fields, comments=())  # DeepSpeed takes no comments here
     for key in _block(settings, path):

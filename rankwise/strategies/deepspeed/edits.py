@@ -13,12 +13,12 @@ from torch import Tensor
 from rankwise.checkpoints.checksums import checksums
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
-from rankwise.strategies.deepspeed.building import is_sharded, is_whole
-from rankwise.strategies.deepspeed.compat import intercept
+from rankwise.strategies.deepspeed.building import Sharded, is_sharded, is_whole
 from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.partitions import Partitions
 from rankwise.strategies.deepspeed.weights import Weights, held_part, unrounded
 from rankwise.strategies.gradients import highest_on_any_rank
+from rankwise.strategies.redirect import intercept
 from rankwise.strategies.stand_ins import USE_WHOLE_WEIGHTS
 
 _CHUNK = 2**24
@@ -45,9 +45,9 @@ class Edits:
 
     def _free(
         self,
-        own: Tensor,
+        own: Sharded,
         free: Callable[..., None],
-        param_list: list[Any] | None = None,
+        param_list: list[Sharded] | None = None,
         has_been_updated: bool = False,
         **options: Any,
     ) -> None:
@@ -56,7 +56,7 @@ class Edits:
             keep = has_been_updated or (is_whole(parameter) and self._may_have_changed(parameter))
             free([parameter], has_been_updated=keep, **options)
 
-    def _may_have_changed(self, parameter: Any) -> bool:
+    def _may_have_changed(self, parameter: Sharded) -> bool:
         if parameter._version != self._versions.get(parameter):
             return True
         if self._weights.gathers_lossily or parameter.ds_tensor.final_location == "nvme":

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError, RankwiseError
-from rankwise.strategies.deepspeed.building import is_whole
-from rankwise.strategies.deepspeed.compat import intercept
+from rankwise.strategies.deepspeed.building import Sharded, is_whole
+from rankwise.strategies.redirect import intercept
 from rankwise.strategies.routes import Routes
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 # Where a rank without gradients can be while others are elsewhere.
 _WANTS = "gather for evaluation of "
@@ -30,7 +33,9 @@ class Gathering:
     until all have finished. So texts may end at different lengths.
     """
 
-    def __init__(self, offload: Any, module: nn.Module, routes: Routes, collective: Collective) -> None:
+    def __init__(
+        self, offload: DeepSpeedZeRoOffload, module: nn.Module, routes: Routes, collective: Collective
+    ) -> None:
         self._offload, self._routes, self._collective = offload, routes, collective
         self._coordinator = offload.get_param_coordinator()
         self._by_name: dict[str, Any] = dict(module.named_parameters())
@@ -91,12 +96,17 @@ class Gathering:
             self._helping = was_helping
 
     def _gather_now(
-        self, own: Tensor, gather: Callable[..., Any], param_list: list[Any] | None = None, *args: Any, **kwargs: Any
+        self,
+        own: Sharded,
+        gather: Callable[..., Any],
+        param_list: list[Sharded] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         self._got_by_meeting([own] if param_list is None else param_list)
         return gather(param_list, *args, **kwargs)  # which skips those that are whole
 
-    def _gather_later(self, gather: Callable[..., Any], params: list[Any], *args: Any, **kwargs: Any) -> Any:
+    def _gather_later(self, gather: Callable[..., Any], params: list[Sharded], *args: Any, **kwargs: Any) -> Any:
         if not self._got_by_meeting(params):
             return gather(params, *args, **kwargs)
         for parameter in params:  # DeepSpeed expects to wait for them
@@ -109,7 +119,7 @@ class Gathering:
 
         return SimpleNamespace(wait=wait)
 
-    def _got_by_meeting(self, parameters: list[Any]) -> bool:
+    def _got_by_meeting(self, parameters: list[Sharded]) -> bool:
         names = sorted(each.ds_name for each in parameters if each.ds_status.name == "NOT_AVAILABLE")
         if self._helping:
             return bool(names and self._meet(_WANTS + "\n".join(names)))
@@ -201,5 +211,5 @@ def _gathered_for(layer: Any) -> list[Tensor]:
     return [*layer.parameters(recurse=False), *layer._external_params.values()]
 
 
-def _mark_whole(parameter: Any) -> None:
+def _mark_whole(parameter: Sharded) -> None:
     parameter.ds_status = type(parameter.ds_status).AVAILABLE

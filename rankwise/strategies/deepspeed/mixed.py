@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from rankwise.errors import ConfigurationError
 from rankwise.precision import Precision
 from rankwise.precision.scaling import LossScaler, make_grad_scaler
 from rankwise.strategies.deepspeed.settings import Settings
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.fp16.loss_scaler import LossScalerBase
 
 _FROM_GRAD_SCALER = {"init_scale": "initial_scale_power", "growth_interval": "loss_scale_window"}
 
@@ -24,9 +27,9 @@ class LossScale:
         self._scale = float(self._fixed or 2 ** settings.get("fp16.initial_scale_power", 16))
         self._window = settings.get("fp16.loss_scale_window", 1000)
         self._clean_steps = 0
-        self._live: Any = None
+        self._live: LossScalerBase | None = None
 
-    def bind(self, scaler: Any) -> None:
+    def bind(self, scaler: LossScalerBase | None) -> None:
         """Exchange values with DeepSpeed's ``scaler`` from now on, or with none."""
         state = self.state_dict()
         self._live = None if self._fixed else scaler

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rankwise.collectives import Collective
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ class Partitions(ABC):
     blocks: list[Tensor]
     """The flat float32 master weights."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: DeepSpeedEngine) -> None:
         self.engine = engine
         self.zero = engine.optimizer
 
@@ -87,7 +90,7 @@ class Partitions(ABC):
 class FlatPartitions(Partitions):
     """Stages 1 and 2: all parameters end to end, cut into one stretch a rank."""
 
-    def __init__(self, engine: Any, collective: Collective) -> None:
+    def __init__(self, engine: DeepSpeedEngine, collective: Collective) -> None:
         super().__init__(engine)
         zero = self.zero
         self.blocks = zero.single_partition_of_fp32_groups
@@ -144,7 +147,7 @@ class FlatPartitions(Partitions):
 class ParameterPartitions(Partitions):
     """Stage 3: every parameter cut into one part a rank."""
 
-    def __init__(self, engine: Any, collective: Collective) -> None:
+    def __init__(self, engine: DeepSpeedEngine, collective: Collective) -> None:
         super().__init__(engine)
         self.blocks = self.zero.fp32_partitioned_groups_flat
         self.parts = {}

@@ -86,7 +86,7 @@ class Settings:
             raise self.contradiction(path, other)
 
 
-def gather_settings(config: Any, arguments: Mapping[str, Any], env: Mapping[str, str]) -> Settings:
+def gather_settings(config: object, arguments: Mapping[str, Any], env: Mapping[str, str]) -> Settings:
     settings = _read(config, env)
     arguments = normalised({name: value for name, value in arguments.items() if value is not None}, "DeepSpeed(...)")
     for name, value in arguments.items():
@@ -130,7 +130,7 @@ def gather_settings(config: Any, arguments: Mapping[str, Any], env: Mapping[str,
     return settings
 
 
-def _read(config: dict[str, Any], env: Mapping[str, str]) -> Settings:
+def _read(config: object, env: Mapping[str, str]) -> Settings:
     if isinstance(config, Mapping):
         return Settings(normalised(config, "The DeepSpeed config"), "The DeepSpeed config", True)
     if isinstance(config, str | os.PathLike):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from rankwise.checkpoints.scratch import is_mapped
 from rankwise.collectives import Collective
 from rankwise.strategies.deepspeed import compat
-from rankwise.strategies.deepspeed.building import is_sharded, is_whole
+from rankwise.strategies.deepspeed.building import Sharded, is_sharded, is_whole
 from rankwise.strategies.deepspeed.gathering import Gathering
 from rankwise.strategies.deepspeed.partitions import Part, Partitions
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
 
 
 class Weights:
@@ -33,9 +36,8 @@ class Weights:
         self.gathers_lossily = gathers_lossily
         """Stage 3 quantises weights on their way, so a whole parameter is not what the shards hold."""
 
-    def load_from_module(self, dtype: torch.dtype | None, sharder: Any = None) -> None:
+    def load_from_module(self, dtype: torch.dtype | None, sharder: Init | None) -> None:
         """Give all ranks the values of rank zero, in ``dtype``. With a ``sharder``, each keeps only its part."""
-        parameter: Any
         for parameter in self._dtypes:
             if is_sharded(parameter):
                 whole = _gathered(parameter).to(self._dtypes[parameter])
@@ -88,7 +90,7 @@ class Weights:
         written, self._written = self._written, set()
         return written
 
-    def read(self, parameter: Any) -> Tensor:
+    def read(self, parameter: Tensor) -> Tensor:
         """Collective: the whole parameter, with any edits that have yet to reach the master copy."""
         if self._partitions is not None and parameter in self._partitions.parts:
             part = self._partitions.parts[parameter]
@@ -105,13 +107,13 @@ class Weights:
         part, values = self._exact[parameter]
         return unrounded(current, part.assemble(values, self._collective))
 
-    def current(self, parameter: Any) -> Tensor:
+    def current(self, parameter: Tensor) -> Tensor:
         """Collective: the whole of the values that the model computes with."""
         self._drop_if_prefetched(parameter)
         return _gathered(parameter)
 
     @torch.no_grad()
-    def write(self, parameter: Any, value: Tensor) -> None:
+    def write(self, parameter: Tensor, value: Tensor) -> None:
         """Communicates only for a shard that is on disk."""
         self._written.add(parameter)
         self._drop_if_prefetched(parameter)
@@ -127,7 +129,7 @@ class Weights:
             part, values = self._exact[parameter]
             values.copy_(part.of_whole(value))
 
-    def _write_shard(self, parameter: Any, value: Tensor) -> None:
+    def _write_shard(self, parameter: Sharded, value: Tensor) -> None:
         if parameter.ds_tensor.final_location == "nvme" or parameter.ds_secondary_tensor is not None:
             parameter.all_gather()
             parameter.data.copy_(value)
@@ -136,7 +138,7 @@ class Weights:
             part = Part.even(parameter.ds_shape, self._collective)
             parameter.ds_tensor[: part.size].copy_(part.of_whole(value))
 
-    def _drop_if_prefetched(self, parameter: Any) -> None:
+    def _drop_if_prefetched(self, parameter: Tensor) -> None:
         if self._gathering is not None and is_sharded(parameter) and parameter.ds_status.name == "INFLIGHT":
             self._gathering.drop_prefetched()
 
@@ -153,20 +155,20 @@ class Weights:
                 compat.clean_parameter(parameter)
 
 
-def _gathered(parameter: Any) -> Tensor:
+def _gathered(parameter: Tensor) -> Tensor:
     """The whole of the values that the model computes with."""
-    if is_whole(parameter):
-        return parameter.data  # type: ignore[no-any-return]
+    if not is_sharded(parameter) or is_whole(parameter):
+        return parameter.data
     parameter.all_gather()
-    whole: Tensor = parameter.data.clone()
+    whole = parameter.data.clone()
     parameter.partition()
     return whole
 
 
-def held_part(parameter: Any) -> Tensor | None:
+def held_part(parameter: Tensor) -> Tensor | None:
     """This rank's shard or, below stage 3, the whole parameter. None if it is on disk."""
     if not is_sharded(parameter):
-        return parameter.detach()  # type: ignore[no-any-return]
+        return parameter.detach()
     part: Tensor = parameter.ds_tensor
     return part if part.numel() == parameter.ds_tensor.ds_numel else None
 

@@ -1,12 +1,16 @@
 """Backward passes besides the step's one: ``autograd.grad``, and those that reentrant checkpointing starts."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from rankwise.strategies.fsdp import compat
 from rankwise.strategies.fsdp.root import Passes
+from rankwise.strategies.redirect import intercept
 
 
 class BackwardPasses:
@@ -19,10 +23,12 @@ class BackwardPasses:
         self.is_holding = False
         self._passes = passes
         for group, state in passes.states.items():
-            group.post_backward = partial(self._after_backward, group, state, group.post_backward)
-            group.reshard = partial(self._unless_holding, group.reshard)
+            intercept(group, "post_backward", partial(self._after_backward, group, state))
+            intercept(group, "reshard", self._unless_holding)
 
-    def _after_backward(self, group: Any, state: Any, stock: Callable[..., None], *args: Any) -> None:
+    def _after_backward(
+        self, group: compat.FSDPParamGroup, state: compat.FSDPState, stock: Callable[..., None], *args: Any
+    ) -> None:
         self.is_holding |= torch.is_grad_enabled()  # in backward, that means create_graph
         if self.is_holding:
             return

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from rankwise.diagnostics.borrowed import TESTED_TORCH, Borrowed
+
+if TYPE_CHECKING:  # only then, so that BORROWED can say what is missing if torch moves them
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup as FSDPParamGroup
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState as FSDPState
 
 _HOME = "torch.distributed.fsdp._fully_shard"
 BORROWED = Borrowed(

@@ -31,6 +31,7 @@ from rankwise.strategies.fsdp.tensor_parallel import SplitLayers
 from rankwise.strategies.mapped_weights import weights_on_cpu
 from rankwise.strategies.parameter_classes import restore_classes
 from rankwise.strategies.placement import move_all_but_parameters
+from rankwise.strategies.redirect import intercept
 
 
 class ShardedModel:
@@ -97,8 +98,8 @@ class ShardedModel:
         for group in self.passes.groups:
             for each in group.fsdp_params:
                 parameters.share_extras(originals[each.sharded_param], each.sharded_param, each.unsharded_param)
-            group._to_sharded = partial(self._leaving_shown, group._to_sharded)
-            group._to_unsharded = partial(self._leaving_shown, group._to_unsharded)
+            intercept(group, "_to_sharded", self._leaving_shown)
+            intercept(group, "_to_unsharded", self._leaving_shown)
         parameters.redirect_originals(
             {original: (owner, name) for owner, name, original in self._places if original not in self._replicated}
         )

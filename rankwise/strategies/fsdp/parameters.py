@@ -1,5 +1,7 @@
 """One parameter is three tensors under FSDP: the user's original, its shard, and the copy that is gathered."""
 
+from __future__ import annotations
+
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +15,11 @@ from rankwise.collectives import Collective
 from rankwise.containers import map_tensors
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.fsdp import compat
 from rankwise.strategies.fsdp.shards import fill, whole
 from rankwise.strategies.fsdp.tensor_guards import WHOLE_WEIGHTS, Guarded
 from rankwise.strategies.parameter_classes import ClassSwap
+from rankwise.strategies.redirect import intercept
 
 _MARK_OF_A_PARAMETER = "_is_param"  # torch sets it on a DTensor
 
@@ -46,7 +50,7 @@ def redirect_originals(places: Mapping[Tensor, tuple[nn.Module, str]]) -> None:
     def current(tensor: Tensor) -> Any:
         return getattr(*places[tensor]) if tensor in places else tensor
 
-    def call(_: type, function: Callable[..., Any], __: object, args: Any = (), kwargs: Any = None) -> Any:
+    def call(_: type, function: Callable[..., Any], __: object, args: object = (), kwargs: object = None) -> Any:
         return function(*map_tensors(current, args), **map_tensors(current, kwargs or {}))
 
     ClassSwap(
@@ -60,9 +64,11 @@ def redirect_originals(places: Mapping[Tensor, tuple[nn.Module, str]]) -> None:
 class EditsInPasses:
     """Makes in-place edits during a pass count. Those of a gathered copy go to the shard before the copy is freed."""
 
-    def __init__(self, groups: Sequence[Any], names: Mapping[Tensor, str], collective: Collective) -> None:
+    def __init__(
+        self, groups: Sequence[compat.FSDPParamGroup], names: Mapping[Tensor, str], collective: Collective
+    ) -> None:
         self._collective = collective
-        self._versions: dict[Any, list[int]] = {}
+        self._versions: dict[compat.FSDPParamGroup, list[int]] = {}
         self._shard_versions: dict[Tensor, int] = {}
         self.guarded: dict[Tensor, Guarded] = {}
         for group in groups:
@@ -70,9 +76,9 @@ class EditsInPasses:
                 self.guarded[each.sharded_param] = Guarded(names[each.sharded_param])
                 self.guarded[each.unsharded_param] = Guarded(names[each.sharded_param])
                 self._shard_versions[each.sharded_param] = each.sharded_param._version
-            group.pre_forward = partial(self._before_unit, group, group.pre_forward)
-            group._to_unsharded = partial(self._after_gathering, group, group._to_unsharded)
-            group._to_sharded = partial(self._before_freeing, group, group._to_sharded)
+            intercept(group, "pre_forward", partial(self._before_unit, group))
+            intercept(group, "_to_unsharded", partial(self._after_gathering, group))
+            intercept(group, "_to_sharded", partial(self._before_freeing, group))
 
     def begin_pass(self) -> None:
         for shard in self._shard_versions:
@@ -82,7 +88,7 @@ class EditsInPasses:
     def _was_edited(self, tensor: Tensor, version: int) -> bool:
         return tensor._version != version or any(alias._version for alias in self.guarded[tensor].aliases)
 
-    def _before_unit(self, group: Any, stock: Callable[..., Any], *args: Any) -> Any:
+    def _before_unit(self, group: compat.FSDPParamGroup, stock: Callable[..., Any], *args: Any) -> Any:
         """FSDP gathers on streams of its own, which wait for the device's other work only when a pass begins."""
         shards = (each.sharded_param for each in group.fsdp_params)
         if any(self._was_edited(shard, self._shard_versions[shard]) for shard in shards):
@@ -95,19 +101,19 @@ class EditsInPasses:
             self._keep(group)
             self._note_versions(group)
 
-    def _note_versions(self, group: Any) -> None:
+    def _note_versions(self, group: compat.FSDPParamGroup) -> None:
         self._versions[group] = [each.unsharded_param._version for each in group.fsdp_params]
 
-    def _after_gathering(self, group: Any, stock: Callable[[], None]) -> None:
+    def _after_gathering(self, group: compat.FSDPParamGroup, stock: Callable[[], None]) -> None:
         stock()
         self._note_versions(group)
 
-    def _before_freeing(self, group: Any, stock: Callable[[], None]) -> None:
+    def _before_freeing(self, group: compat.FSDPParamGroup, stock: Callable[[], None]) -> None:
         if group in self._versions:
             self._keep(group)
         stock()
 
-    def _keep(self, group: Any) -> None:
+    def _keep(self, group: compat.FSDPParamGroup) -> None:
         edited = {}
         for each, version in zip(group.fsdp_params, self._versions.pop(group), strict=True):
             entry = self.guarded[gathered := each.unsharded_param]

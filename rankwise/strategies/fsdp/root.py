@@ -1,5 +1,7 @@
 """The outermost unit, which holds every parameter that no block does."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.containers import map_tensors, tensors_in
+from rankwise.strategies.fsdp import compat
 
 
 class Root(nn.Module):
@@ -74,7 +77,7 @@ class Passes:
         for group in self.groups:
             group._to_sharded()
 
-    def in_use(self) -> list[Any]:
+    def in_use(self) -> list[compat.FSDPParamGroup]:
         """The groups that the code which is running expects to stay gathered."""
         is_running = self.is_open or torch._C._current_graph_task_id() != -1
         return [
@@ -84,7 +87,7 @@ class Passes:
         ]
 
     @contextmanager
-    def resharded(self, device: torch.device) -> Iterator[list[Any]]:
+    def resharded(self, device: torch.device) -> Iterator[list[compat.FSDPParamGroup]]:
         """Inside, the shards can be read and written, even in the middle of a pass. Gives the groups ``in_use``."""
         in_use = self.in_use()
         self.reshard()
@@ -119,7 +122,7 @@ class Passes:
         return output
 
 
-def gather(groups: list[Any]) -> None:
+def gather(groups: list[compat.FSDPParamGroup]) -> None:
     for group in groups:
         group.unshard()
         group.wait_for_unshard()
@@ -136,7 +139,7 @@ def without_views(output: object) -> Any:
     return map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
 
 
-def groups_of(state: Any) -> list[Any]:
+def groups_of(state: compat.FSDPState) -> list[compat.FSDPParamGroup]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # older versions of torch

@@ -1,5 +1,7 @@
 """Ranks that call different units, or the same ones more or less often, as when their texts differ in length."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,8 +12,10 @@ import torch
 from rankwise.collectives import Collective
 from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.fsdp import compat
 from rankwise.strategies.fsdp.root import gather
 from rankwise.strategies.graph import has_backward
+from rankwise.strategies.redirect import intercept
 
 DIFFERENT_UNITS = (
     "Leave experts, heads and layers that only some ranks run out of FSDP(auto_wrap_policy=...) and pick the block "
@@ -38,7 +42,13 @@ class Routes:
     """
 
     def __init__(
-        self, names: Mapping[Any, str], collective: Collective, *, always: bool, one_node: bool, keeps_units: bool
+        self,
+        names: Mapping[compat.FSDPParamGroup, str],
+        collective: Collective,
+        *,
+        always: bool,
+        one_node: bool,
+        keeps_units: bool,
     ) -> None:
         self._groups, self._names = list(names), list(names.values())
         self._collective, self._always, self._one_node, self._keeps_units = collective, always, one_node, keeps_units
@@ -47,7 +57,7 @@ class Routes:
         self._training_passes = self._depth = 0
         self._may_be_alone = False
         for number, group in enumerate(self._groups):
-            group.pre_forward = partial(self._before_unit, number, group.pre_forward)
+            intercept(group, "pre_forward", partial(self._before_unit, number))
 
     def begin_pass(self) -> None:
         self._may_be_alone = self._groups[0].is_unsharded  # layers of a root that is gathered need no other rank
@@ -105,7 +115,7 @@ class Routes:
             else:
                 raise self._different_routes(requests)
 
-    def _gather(self, group: Any, *, keep: bool) -> None:
+    def _gather(self, group: compat.FSDPParamGroup, *, keep: bool) -> None:
         keep |= group.is_unsharded or self._keeps_units
         group._to_sharded()
         gather([group])

@@ -134,11 +134,12 @@ def _whole_linear(mesh: DeviceMesh, width: int, stock: Callable[[Tensor], Tensor
     return stock(input.full_tensor()) if isinstance(input, DTensor) else _as_split(mesh, width, stock(input))
 
 
-def _as_split(mesh: DeviceMesh, width: int, output: Any) -> Any:
+def _as_split(mesh: DeviceMesh, width: int, output: object) -> Any:
     if type(output) is tuple and output:
         return (_as_split(mesh, width, output[0]), *output[1:])
-    is_stream = isinstance(output, Tensor) and output.dim() == 3 and output.shape[-1] == width
-    return _split(output, mesh) if is_stream else output
+    if isinstance(output, Tensor) and output.dim() == 3 and output.shape[-1] == width:  # the residual stream
+        return _split(output, mesh)
+    return output
 
 
 def _split_output(mesh: DeviceMesh, width: int, _: nn.Module, __: object, output: object) -> Any:

@@ -1,11 +1,16 @@
 """Losses that take a tensor from inside a unit and not from its output, as a router's auxiliary loss does."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rankwise.strategies.fsdp import compat
+from rankwise.strategies.redirect import intercept
 
 
 class SideOutputs:
@@ -14,19 +19,19 @@ class SideOutputs:
     autograd numbers its nodes as it makes them, so a node's number tells in which units it was made.
     """
 
-    def __init__(self, states: Mapping[Any, Any]) -> None:
-        self._started: dict[Any, int] = {}
+    def __init__(self, states: Mapping[compat.FSDPParamGroup, compat.FSDPState]) -> None:
+        self._started: dict[compat.FSDPParamGroup, int] = {}
         self._calls: list[tuple[range, Any]] = []
         for group, state in states.items():
-            group.pre_forward = partial(self._before_unit, group, group.pre_forward)
-            group.post_forward = partial(self._after_unit, group, state, group.post_forward)
+            intercept(group, "pre_forward", partial(self._before_unit, group))
+            intercept(group, "post_forward", partial(self._after_unit, group, state))
 
-    def _before_unit(self, group: Any, stock: Callable[..., Any], *args: Any) -> Any:
+    def _before_unit(self, group: compat.FSDPParamGroup, stock: Callable[..., Any], *args: Any) -> Any:
         inputs = stock(*args)
         self._started[group] = torch._C._autograd._get_sequence_nr()
         return inputs
 
-    def _after_unit(self, group: Any, state: object, stock: Callable[..., Any], *args: Any) -> Any:
+    def _after_unit(self, group: compat.FSDPParamGroup, state: object, stock: Callable[..., Any], *args: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
             self._calls.append((range(self._started[group], torch._C._autograd._get_sequence_nr()), state))
         return stock(*args)

@@ -88,8 +88,8 @@ class FSDP(MeshStrategy):
     def __init__(
         self,
         *,
-        auto_wrap_policy: Any = None,
-        activation_checkpointing_policy: Any = None,
+        auto_wrap_policy: object = None,
+        activation_checkpointing_policy: object = None,
         cpu_offload: bool = False,
         hybrid: bool = False,
         shard_size: int | None = None,
@@ -222,7 +222,7 @@ class FSDP(MeshStrategy):
         """Attach what makes FSDP follow one process where it would not. The later ones wrap the earlier."""
         passes, several_ranks = model.passes, self.world_size > 1
         for group in passes.groups if several_ranks else ():  # these gather and reduce
-            group.pre_forward, group.post_backward = waiting(group.pre_forward), waiting(group.post_backward)
+            vars(group).update(pre_forward=waiting(group.pre_forward), post_backward=waiting(group.post_backward))
         refuse_sparse_gradients(passes.groups, model.names)
         self._unused = UnusedParameters(passes.groups if self.find_unused_parameters and several_ranks else [])
         self._first_gradients = FirstGradients(self.context, model.names if self.uses_mesh else {})

@@ -1,5 +1,7 @@
 """Parameters that some ranks use in a step and others do not."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,14 +11,16 @@ from torch import Tensor
 
 from rankwise.collectives import Collective
 from rankwise.errors import ConfigurationError
+from rankwise.strategies.fsdp import compat
 from rankwise.strategies.fsdp.routes import DIFFERENT_UNITS
 from rankwise.strategies.gradients import highest_on_any_rank
+from rankwise.strategies.redirect import intercept
 
 
-def refuse_sparse_gradients(groups: Sequence[Any], names: Mapping[Tensor, str]) -> None:
+def refuse_sparse_gradients(groups: Sequence[compat.FSDPParamGroup], names: Mapping[Tensor, str]) -> None:
     """Layers with ``sparse=True`` are kept whole. The functional forms show themselves only in backward."""
 
-    def check_and_reduce(group: Any, reduce: Callable[..., None], *args: Any) -> None:
+    def check_and_reduce(group: compat.FSDPParamGroup, reduce: Callable[..., None], *args: Any) -> None:
         for each in group.fsdp_params:
             if (gradient := each.unsharded_param.grad) is not None and gradient.is_sparse:
                 raise ConfigurationError(
@@ -26,7 +30,7 @@ def refuse_sparse_gradients(groups: Sequence[Any], names: Mapping[Tensor, str]) 
         reduce(*args)
 
     for group in groups:
-        group.post_backward = partial(check_and_reduce, group, group.post_backward)
+        intercept(group, "post_backward", partial(check_and_reduce, group))
 
 
 class UnusedParameters:
@@ -36,15 +40,17 @@ class UnusedParameters:
     Different units cannot be mended so. Their collectives pair up if their sizes agree, so that is made an error.
     """
 
-    def __init__(self, groups: Sequence[Any]) -> None:
+    def __init__(self, groups: Sequence[compat.FSDPParamGroup]) -> None:
         self._parameters = [parameter for group in groups for parameter in group.fsdp_params]
         self._invented: set[Any] = set()
         self._order = 0
         """A digest of the units that were reduced since the ranks last compared it."""
         for number, group in enumerate(groups, 1):
-            group.post_backward = partial(self._fill_and_reduce, number, group, group.post_backward)
+            intercept(group, "post_backward", partial(self._fill_and_reduce, number, group))
 
-    def _fill_and_reduce(self, number: int, group: Any, reduce: Callable[..., None], *args: Any) -> None:
+    def _fill_and_reduce(
+        self, number: int, group: compat.FSDPParamGroup, reduce: Callable[..., None], *args: Any
+    ) -> None:
         if group.is_unsharded and any(each.unsharded_param.requires_grad for each in group.fsdp_params):
             self._order = (self._order * 1_000_003 + number) % (2**31 - 1)
         for parameter in group.fsdp_params if group.is_unsharded else ():

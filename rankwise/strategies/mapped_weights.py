@@ -14,13 +14,8 @@ from rankwise.containers import copy_to_cpu
 
 
 @contextmanager
-def weights_on_cpu(
-    collective: Collective, *, mapped: bool = True, leaving: int = 0
-) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Gives a function that copies a tensor which is the same on every rank. With ``mapped``, all is collective."""
-    if not mapped:
-        yield copy_to_cpu
-        return
+def weights_on_cpu(collective: Collective, *, leaving: int = 0) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Collective, as is the function that it gives, which copies a tensor that is the same on every rank."""
     with Scratch(leaving=leaving) as scratch:
         if collective.size == 1:  # its group may have ended
             yield scratch.copy

@@ -68,7 +68,11 @@ class Partitions(ABC):
     @contextmanager
     def opened(self, block: int, *, write: bool = False) -> Iterator[Tensor]:
         """A master block in memory, with its optimizer state."""
+        if is_swapped := self.is_swapped(block):
+            self.zero._optimizer_states_and_gradient_swap_in(block)
         yield self.blocks[block].detach()
+        if is_swapped:
+            self.zero._writeback_swap_state(block, write_opt_state=write, write_gradients=False)
 
     @abstractmethod
     def computing(self, block: int) -> Tensor | None:
@@ -158,15 +162,6 @@ class ParameterPartitions(Partitions):
 
     def is_swapped(self, block: int) -> bool:
         return bool(self.zero._swappable_optimizer_subgroup(block))
-
-    @contextmanager
-    def opened(self, block: int, *, write: bool = False) -> Iterator[Tensor]:
-        if not self.is_swapped(block):
-            yield self.blocks[block].detach()
-            return
-        self.zero._optimizer_states_and_gradient_swap_in(block)
-        yield self.blocks[block].detach()
-        self.zero._writeback_swap_state(block, write_opt_state=write, write_gradients=False)
 
     def computing(self, block: int) -> Tensor | None:
         values: Tensor | None = self.zero.fp16_partitioned_groups_flat[block]

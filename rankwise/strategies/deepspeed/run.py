@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives import Collective
+from rankwise.containers import copy_to_cpu
 from rankwise.precision import Precision
 from rankwise.strategies.deepspeed import compat, empty_guard, mixed
 from rankwise.strategies.deepspeed.arrivals import Arrivals
@@ -29,8 +30,7 @@ from rankwise.strategies.deepspeed.optimizers import can_step_in_parts, step_gua
 from rankwise.strategies.deepspeed.partitions import FlatPartitions, ParameterPartitions
 from rankwise.strategies.deepspeed.proxy_optimizer import ProxyOptimizer
 from rankwise.strategies.deepspeed.settings import ZERO, Settings
-from rankwise.strategies.deepspeed.state import HeldModel, ZeroState
-from rankwise.strategies.deepspeed.state_dicts import StateDicts
+from rankwise.strategies.deepspeed.state import ZeroState
 from rankwise.strategies.deepspeed.transport import use_shared_memory
 from rankwise.strategies.deepspeed.weights import Weights
 from rankwise.strategies.gradients import parameters_of
@@ -104,8 +104,7 @@ class ZeroRun:
         self._chose_parts = is_our_choice and partitions is not None and len(partitions.blocks) > 1
         self._weights.bind(self._gathering, partitions)
         self._edits = Edits(names, self._weights, partitions, collective)
-        held = HeldModel(self._weights, self.gradients, StateDicts(module, self._weights), changes)
-        self.state = ZeroState(module, self.proxy, held)
+        self.state = ZeroState(module, self.proxy, self._weights, self.gradients, changes)
         changes.record()
         if self._stage == 3:
             changes.unhook_layers_without_parameters()
@@ -207,7 +206,7 @@ class ZeroRun:
         if communicate:
             if self._gathering is not None:
                 self._gathering.free_all()
-            with weights_on_cpu(self._collective, mapped=self._stage == 3) as keep:
+            with weights_on_cpu(self._collective) if self._stage == 3 else nullcontext(copy_to_cpu) as keep:
                 values = self._weights.collect(keep)
         if proxy is not None:
             proxy.release(keep_moments=communicate)

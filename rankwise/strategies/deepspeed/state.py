@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,23 +20,20 @@ from rankwise.strategies.deepspeed.state_dicts import StateDicts
 from rankwise.strategies.deepspeed.weights import Weights, held_part
 
 
-class HeldModel(NamedTuple):
-    """How to reach a model while the engine holds it."""
-
-    weights: Weights
-    gradients: ZeroGradients | None
-    state_dicts: StateDicts
-    changes: ModuleChanges
-
-
 class ZeroState(PartitionedState):
-    """Without ``model`` the weights are whole again, and only the optimizer's state is partitioned."""
+    """Given only ``proxy``, the weights are whole again, and only the optimizer's state is partitioned."""
 
-    def __init__(self, module: nn.Module, proxy: ProxyOptimizer | None, model: HeldModel | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        proxy: ProxyOptimizer | None,
+        weights: Weights | None = None,
+        gradients: ZeroGradients | None = None,
+        changes: ModuleChanges | None = None,
+    ) -> None:
         super().__init__(module, [] if proxy is None else [proxy.optimizer])
-        self._proxy, self._model = proxy, model
-        self._weights = None if model is None else model.weights
-        self._gradients = None if model is None else model.gradients
+        self._proxy, self._weights, self._gradients, self._changes = proxy, weights, gradients, changes
+        self._state_dicts = None if weights is None else StateDicts(module, weights)
         self._hooks = []
         for optimizer in self.optimizers:  # its own methods would otherwise silently save and load nothing
             self._hooks.append(optimizer.register_state_dict_post_hook(lambda own, _: self.optimizer_state(own)))
@@ -68,11 +65,11 @@ class ZeroState(PartitionedState):
         return held_part(parameter)
 
     def entries(self) -> dict[str, Any]:
-        with nullcontext() if self._model is None else self._model.state_dicts.listing_parameters():
+        with nullcontext() if self._state_dicts is None else self._state_dicts.listing_parameters():
             return super().entries()
 
     def ordinary_modules(self, module: nn.Module) -> AbstractContextManager[None]:
-        return nullcontext() if self._model is None else self._model.changes.set_aside(module)
+        return nullcontext() if self._changes is None else self._changes.set_aside(module)
 
     def whole_copy(self, parameter: Tensor, device: torch.device) -> nn.Parameter:
         whole = self.read_weight(parameter).to(device, self.dtype(parameter), copy=True)

@@ -51,12 +51,10 @@ class ModuleGuards:
     ) -> None:
         for name, shard in shards.items():
             value = weights.get(prefix + name)
-            if not isinstance(value, Tensor) or value.shape != shard.shape:  # torch reports those
-                continue
+            if not isinstance(value, Tensor) or value.shape != shard.shape or isinstance(value, DTensor):
+                continue  # torch reports what does not fit, and loads a shard
             if isinstance(value, StandIn):
                 weights[prefix + name] = value.parameter.detach()
-            elif isinstance(value, DTensor):
-                continue
             elif self._lifted:  # the module's own hooks have renamed it
                 weights[prefix + name] = spread_like(shard, value)
             else:

@@ -38,6 +38,11 @@ def take_turns(group: dict[str, Callable[[Workload], float]], rounds: int, out: 
                 if on_gpu:
                     peak = torch.cuda.max_memory_allocated() - left_by_others
                     times.setdefault(PEAK_MEMORY, {}).setdefault(name, []).append(peak / 2**20)
+    for column in times.values():  # the slowest rank's, which differs where the ranks never wait for each other
+        for name, own in column.items():
+            highest = torch.tensor(own, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+            dist.all_reduce(highest, dist.ReduceOp.MAX)
+            column[name] = highest.tolist()
     if dist.get_rank() == 0:
         Path(out).write_text(json.dumps(times))
 

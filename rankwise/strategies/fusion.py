@@ -64,7 +64,7 @@ def _is_sharded(tensor: object) -> bool:
     return loaded is not None and type(tensor) is loaded.DTensor
 
 
-def _is_dense_float32(tensor: Any) -> bool:
+def _is_dense_float32(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.dtype is torch.float32

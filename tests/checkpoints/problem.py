@@ -5,11 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.flags import SILENT
-
 ROWS = 48
 GLOBAL_BATCH = 6
-QUIET = SILENT | {"accelerator": "cpu"}
 
 
 def dataset():

@@ -7,7 +7,8 @@ import torch
 
 import rankwise
 from rankwise.checkpoints.consolidating import consolidate
-from tests.checkpoints.problem import QUIET, Module, loader
+from tests.checkpoints.problem import Module, loader
+from tests.flags import ON_CPU
 
 FORMATS = ("single", "sharded")
 
@@ -22,7 +23,7 @@ def connect(strategy="auto", devices=1, checkpoint_format="single", **flags):
 
 
 def trainer(strategy="auto", devices=1, checkpoint_format="single", **flags):
-    flags = QUIET | placement(strategy, devices) | {"enable_checkpointing": False} | flags
+    flags = ON_CPU | placement(strategy, devices) | flags
     return rankwise.Trainer(checkpoint_format=checkpoint_format, timeout=60, **flags)
 
 

@@ -34,7 +34,7 @@ import rankwise
 from rankwise.checkpoints import wait_for_saves
 from rankwise.health import preemption
 from tests.checkpoints.faulty_storage import Faults, ObjectStore
-from tests.checkpoints.problem import QUIET
+from tests.flags import SILENT
 from tests.tasks import Line
 
 STEPS = 6
@@ -79,13 +79,13 @@ class Attempt:
             self.confirmed = step
 
     def run(self):
-        flags = {"devices": 1, "checkpoint_format": self.checkpoint_format}
+        flags = {"accelerator": "cpu", "devices": 1, "checkpoint_format": self.checkpoint_format}
         if self.job.loop == "plain":
-            rankwise.connect(accelerator="cpu", **flags).launch(self._plain_loop)
+            rankwise.connect(**flags).launch(self._plain_loop)
             return
         saver = ModelCheckpoint(self.job.folder, every_n_train_steps=self.job.every, **NAMING[self.job.naming])
         trainer = rankwise.Trainer(
-            max_steps=STEPS, default_root_dir=self.job.folder, callbacks=[Events(self), saver], **QUIET, **flags
+            max_steps=STEPS, default_root_dir=self.job.folder, callbacks=[Events(self), saver], **SILENT, **flags
         )
         trainer.fit(model := Line(4), DataLoader(ROWS, 2))
         self.started_at = STEPS if self.started_at is None else self.started_at

@@ -9,7 +9,6 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from unittest import mock
 
-import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
@@ -17,8 +16,9 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from rankwise.checkpoints import scratch
-from tests.checkpoints.problem import QUIET
 from tests.checkpoints.runs import connect, contents
+from tests.flags import ON_CPU
+from tests.tasks import Task
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the weights are copied")
 each_engine = pytest.mark.parametrize("engine", ["fsdp", "deepspeed_stage_3"])
@@ -26,7 +26,7 @@ WIDTH, LAYERS = 601, 3
 INPUTS = torch.randn(6, WIDTH, generator=torch.Generator().manual_seed(1))
 
 
-class Wide(pl.LightningModule):
+class Wide(Task):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
@@ -34,9 +34,6 @@ class Wide(pl.LightningModule):
 
     def forward(self, batch):
         return self.layers(batch).square().mean()
-
-    def training_step(self, batch):
-        return self(batch)
 
     def test_step(self, batch):
         self.log("loss", self(batch), sync_dist=True, batch_size=len(batch))
@@ -141,7 +138,7 @@ def fit_save_test_and_fit_again(strategy):
     module, losses = Wide(), []
     for name in ("once.ckpt", "twice.ckpt"):
         flags = {"strategy": strategy.plan.strategy, "devices": 2, "checkpoint_format": "sharded", "max_steps": 1}
-        fitter = rankwise.Trainer(**QUIET | flags | {"enable_checkpointing": False})
+        fitter = rankwise.Trainer(**ON_CPU | flags)
         fitter.fit(module, DataLoader(INPUTS, 3))
         assert backing(module.layers[0].weight)[0] != 0
         fitter.save_checkpoint(name)

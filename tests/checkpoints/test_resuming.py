@@ -6,8 +6,9 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
-from tests.checkpoints.problem import QUIET, Module, assert_state_after, loader, make_optimizer, plain_loop
+from tests.checkpoints.problem import Module, assert_state_after, loader, make_optimizer, plain_loop
 from tests.checkpoints.runs import FORMATS, SaveAt, connect, contents, fit, trainer
+from tests.flags import ON_CPU
 
 # Three steps a leg, of eight an epoch, so that legs end inside epochs and on their boundary. Each engine writes one
 # format and reads the other in the Trainer's ring, and the other way round in the plain loop's.
@@ -56,7 +57,7 @@ def test_with_nothing_changed_a_resumed_run_is_bit_equal(checkpoint_format):
 
 
 def stock_fit(source, target, until):
-    stock = pl.Trainer(max_steps=until, callbacks=[SaveAt(until, target)], enable_checkpointing=False, **QUIET)
+    stock = pl.Trainer(max_steps=until, callbacks=[SaveAt(until, target)], **ON_CPU)
     stock.fit(Module(), loader(), ckpt_path=source)
 
 

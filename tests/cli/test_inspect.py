@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 import rankwise
-from tests.checkpoints.problem import QUIET, Module, loader
+from tests.checkpoints.problem import Module, loader
 from tests.checkpoints.runs import FORMATS, connect, contents, fit, flip_a_bit
 from tests.cli.test_commands import cli  # noqa: F401
+from tests.flags import ON_CPU
 
 # ruff: noqa: F811
 both_formats = pytest.mark.parametrize("checkpoint_format", FORMATS)
@@ -42,7 +43,7 @@ def test_it_reads_older_and_foreign_checkpoints_and_runs_no_code_unasked(cli):
     for path in (Path(__file__).parents[1] / "checkpoints" / "stored").glob("v1-*"):
         report = cli("inspect", str(path), "--verify", "--json")
         assert (report["version"], report["step"], report["verified"]) == (1, 3, True)
-    stock = pl.Trainer(max_steps=2, enable_checkpointing=False, **QUIET)
+    stock = pl.Trainer(max_steps=2, **ON_CPU)
     stock.fit(Module(), loader())
     stock.save_checkpoint("stock.ckpt")
     assert f"a Trainer, lightning {pl.__version__}" in cli("inspect", "stock.ckpt", "--verify")

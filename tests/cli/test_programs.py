@@ -18,9 +18,10 @@ def test_run_overrides_an_unedited_scripts_trainer():
     script = write_script("""
         import sys
         import lightning as L
-        from tests.checkpoints.problem import QUIET, Module, loader
+        from tests.checkpoints.problem import Module, loader
+        from tests.flags import ON_CPU
 
-        trainer = L.Trainer(strategy="ddp", devices=1, max_steps=int(sys.argv[2]), enable_checkpointing=False, **QUIET)
+        trainer = L.Trainer(strategy="ddp", devices=1, max_steps=int(sys.argv[2]), **ON_CPU)
         trainer.fit(Module(), loader(trainer.world_size))
         trainer.save_checkpoint(f"{trainer.strategy.core.plan.strategy}-{trainer.world_size}.ckpt")
     """)

@@ -10,12 +10,13 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
 import rankwise
+from tests.flags import SPAWNED
 
 
 def flags(devices, strategy="ddp"):
     if devices == 1 and strategy == "ddp":
         return {"accelerator": "cpu", "devices": 1}
-    return {"accelerator": "cpu", "devices": devices, "strategy": strategy, "launcher": "spawn", "timeout": 60}
+    return SPAWNED | {"devices": devices, "strategy": strategy}
 
 
 def on_ranks(devices, function, *args, strategy="ddp", **options):

@@ -16,6 +16,7 @@ import rankwise
 from rankwise.errors import RankFailedError
 from tests.data.rows import Buckets, Rows, Stream, flags, flat, ids, seed, steps
 from tests.flags import QUIET
+from tests.tasks import OneLayer
 
 
 def trainer_on(devices, strategy="ddp", **options):
@@ -123,10 +124,9 @@ def test_predictions_can_stay_where_they_are():
     assert trainer_on(2).predict(Unpicklable(), DataLoader(Rows(5), 2), return_predictions=False) is None
 
 
-class Trained(pl.LightningModule):
+class Trained(OneLayer):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(1, 1)
         self.seen, self.peeked = [], None
 
     def on_train_start(self):
@@ -137,16 +137,13 @@ class Trained(pl.LightningModule):
     def training_step(self, batch):
         batch = batch if isinstance(batch, dict) else {"rows": batch}
         self.seen.append({name: rows.tolist() for name, rows in batch.items()})
-        return self.layer(batch["rows"][:, None].float()).mean()
+        return self(batch["rows"])
 
     def validation_step(self, batch):
         self.log("row", batch.float().mean(), sync_dist=True)
 
     def on_train_end(self):
         torch.save((self.seen, self.peeked), f"seen.{self.global_rank}")
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
 
 
 def several_loaders(size):

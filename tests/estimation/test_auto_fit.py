@@ -9,9 +9,9 @@ from torch import nn
 import rankwise
 from rankwise.strategies import FSDP
 from tests.estimation import problem
-from tests.flags import QUIET
+from tests.flags import QUIET, TWO_RANKS
 
-FLAGS = {"strategy": "auto_fit", "accelerator": "cpu", "devices": 2, "launcher": "spawn", "timeout": 60}
+FLAGS = TWO_RANKS | {"strategy": "auto_fit"}
 RECOMPUTED = "fsdp with activation checkpointing"
 IN_PARTS = f"{RECOMPUTED} and micro-batches of"
 BEFORE = {"fsdp": "ddp", RECOMPUTED: "fsdp", IN_PARTS: FSDP(activation_checkpointing_policy=True)}

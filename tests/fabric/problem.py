@@ -1,15 +1,11 @@
 """A small regression, and a loop that is written as Fabric's users write theirs."""
 
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.tasks import network
+
 ROWS = TensorDataset(*torch.randn(24, 8, generator=torch.Generator().manual_seed(0)).split([5, 3], dim=1))
-
-
-def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
 
 
 def sgd(parameters):

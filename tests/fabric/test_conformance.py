@@ -4,6 +4,7 @@ import pytest
 
 import rankwise
 from rankwise.testing import ConformanceError, check_strategy
+from tests.flags import TWO_RANKS
 from tests.testing.test_kit import NoClipping
 
 FURTHER = "dp ddp2 ddp_sharded deepspeed_stage_1 deepspeed_stage_2 deepspeed_stage_3_offload fsdp_cpu_offload"
@@ -21,7 +22,7 @@ def check(_, name, devices=2):
     ],
 )
 def test_two_ranks_give_the_result_of_one_process(name):
-    report = rankwise.connect(accelerator="cpu", devices=2, launcher="spawn", timeout=60).launch(check, name)
+    report = rankwise.connect(**TWO_RANKS).launch(check, name)
 
     statuses = {result.check: result.status for result in report.results if result.loop == "fabric"}
     assert statuses.pop("unused parameters") == ("refused" if name == "ddp" else "passed")

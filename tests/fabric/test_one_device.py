@@ -25,7 +25,8 @@ import rankwise
 import rankwise.pytorch_lightning
 from rankwise import ConfigurationError, Fabric
 from rankwise.lightning import register, unregister
-from tests.fabric.problem import ROWS, loader, loss_of, network, plain, set_up, sgd, train
+from tests.fabric.problem import ROWS, loader, loss_of, plain, set_up, sgd, train
+from tests.tasks import network
 
 EXACTLY = {"rtol": 0, "atol": 0}
 # Each has been read, and is either replaced or reaches rankwise through fabric.strategy. Read a new one too.

@@ -21,11 +21,13 @@ from torch.utils.data import DataLoader
 from rankwise import ConfigurationError, Fabric, RankFailedError
 from tests.estimation import problem as large
 from tests.estimation.test_auto_fit import limit_for
-from tests.fabric.problem import ROWS, loader, loss_of, network, plain, set_up, sgd, train
+from tests.fabric.problem import ROWS, loader, loss_of, plain, set_up, sgd, train
+from tests.flags import TWO_RANKS
+from tests.tasks import network
 
 
 def fabric_for(strategy, **options):
-    return Fabric(accelerator="cpu", devices=2, strategy=strategy, launcher="spawn", timeout=60, **options)
+    return Fabric(strategy=strategy, **TWO_RANKS, **options)
 
 
 def an_optimizer_that_is_built_first_and_set_up_last(fabric):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise
-from tests.flags import QUIET
+from tests.flags import ON_CPU, QUIET, TWO_RANKS
 
 GLOBAL_BATCH = 8
 
@@ -61,17 +61,16 @@ class OldNamespaceModel(Regression, pytorch_lightning.LightningModule):
 
 
 def stock_trainer(**flags):
-    return pl.Trainer(**{"accelerator": "cpu", "devices": 1} | QUIET | flags)
+    return pl.Trainer(**ON_CPU | {"devices": 1} | flags)
 
 
 def two_ranks(strategy="ddp", **flags):
-    place = {"accelerator": "cpu", "devices": 2, "launcher": "spawn", "timeout": 60}
-    return rankwise.Trainer(strategy=strategy, **place | QUIET | flags)
+    return rankwise.Trainer(strategy=strategy, **TWO_RANKS | QUIET | flags)
 
 
 def on_two_ranks(function, *args):
     """What ``function`` returns on each of two ranks, which like a script's make their own Trainers."""
-    return rankwise.connect(accelerator="cpu", devices=2, launcher="spawn", timeout=60).launch(_gather, function, args)
+    return rankwise.connect(**TWO_RANKS).launch(_gather, function, args)
 
 
 def _gather(strategy, function, args):

@@ -11,11 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.flags import SILENT
-from tests.tasks import Regression
-
-ROWS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
-QUIET = SILENT | {"accelerator": "cpu"}
+from tests.flags import ON_CPU, SILENT
+from tests.tasks import ROWS, Regression, sgd
 
 
 class TwoOptimizers(Regression):
@@ -37,7 +34,7 @@ class TwoOptimizers(Regression):
         pass
 
     def configure_optimizers(self):
-        return [torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9) for layer in (self.first, self.second)]
+        return [sgd(self.first), sgd(self.second)]
 
 
 class ManualClosure(TwoOptimizers):
@@ -82,7 +79,7 @@ class OwnBackward(Regression):
 
 
 def ours(**flags):
-    return rankwise.Trainer(**{"strategy": "ddp_spawn", "devices": 2, "max_epochs": 3, "timeout": 60} | QUIET | flags)
+    return rankwise.Trainer(**{"strategy": "ddp_spawn", "devices": 2, "max_epochs": 3, "timeout": 60} | ON_CPU | flags)
 
 
 def loaders(ranks):
@@ -92,9 +89,9 @@ def loaders(ranks):
 @pytest.mark.parametrize("make", [TwoOptimizers, ManualClosure, OnPlateau, SecondOrder, OwnBackward])
 def test_two_ranks_train_like_stock_lightning_in_one_process(make):
     expected, model = make(), make()
-    pl.Trainer(devices=1, max_epochs=3, enable_checkpointing=False, **QUIET).fit(expected, *loaders(1))
+    pl.Trainer(devices=1, max_epochs=3, **ON_CPU).fit(expected, *loaders(1))
 
-    ours(enable_checkpointing=False).fit(model, *loaders(2))
+    ours().fit(model, *loaders(2))
 
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
 
@@ -109,9 +106,9 @@ class Gathers(Regression):
 
 def test_gradients_flow_through_all_gather():
     expected, model = Gathers(), Gathers()
-    pl.Trainer(devices=1, max_epochs=3, enable_checkpointing=False, **QUIET).fit(expected, loaders(1)[0])
+    pl.Trainer(devices=1, max_epochs=3, **ON_CPU).fit(expected, loaders(1)[0])
 
-    ours(enable_checkpointing=False).fit(model, loaders(2)[0])
+    ours().fit(model, loaders(2)[0])
 
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
 
@@ -119,9 +116,10 @@ def test_gradients_flow_through_all_gather():
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
 def test_after_a_spawn_or_fork_the_parent_has_what_one_process_would(strategy):
     expected, model = Regression(), Regression()
-    stock = pl.Trainer(devices=1, max_epochs=3, callbacks=ModelCheckpoint("stock", monitor="val"), **QUIET)
+    saver = ModelCheckpoint("stock", monitor="val")
+    stock = pl.Trainer(accelerator="cpu", devices=1, max_epochs=3, callbacks=saver, **SILENT)
     stock.fit(expected, *loaders(1))
-    trainer = ours(strategy=strategy, callbacks=ModelCheckpoint("ours", monitor="val"))
+    trainer = ours(strategy=strategy, callbacks=ModelCheckpoint("ours", monitor="val"), enable_checkpointing=True)
 
     trainer.fit(model, *loaders(2))
 
@@ -144,7 +142,7 @@ class BuiltInSetup(Regression):
 
 
 def test_layers_built_in_the_ranks_come_back_to_the_parent():
-    model, trainer = BuiltInSetup(), ours(enable_checkpointing=False)
+    model, trainer = BuiltInSetup(), ours()
     before = copy.deepcopy(model.first.weight)
 
     trainer.fit(model, *loaders(2))
@@ -155,11 +153,11 @@ def test_layers_built_in_the_ranks_come_back_to_the_parent():
 
 def test_the_loss_scale_is_saved_where_stock_lightning_keeps_it_and_restored():
     small = rankwise.Precision("16-mixed", autocast="float16", scale_loss=True, scaler_options={"init_scale": 64.0})
-    first = ours(precision=small, max_epochs=1)
+    first = ours(precision=small, max_epochs=1, enable_checkpointing=True)
     first.fit(Regression(), *loaders(2))
     path = first.checkpoint_callback.best_model_path
 
-    resumed = ours(precision="16-mixed", max_epochs=2)
+    resumed = ours(precision="16-mixed", max_epochs=2, enable_checkpointing=True)
     resumed.fit(Regression(), *loaders(2), ckpt_path=path)
 
     assert torch.load(path)["MixedPrecision"]["scale"] == resumed.scaler.get_scale() == 64.0

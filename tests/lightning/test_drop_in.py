@@ -24,12 +24,11 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 import rankwise
 import rankwise.pytorch_lightning
-from tests.flags import QUIET
+from tests.flags import ON_CPU, QUIET, TWO_RANKS
 from tests.health.jobs import in_processes, like_torchrun
 from tests.lightning.projects import Model, assert_same_weights, loader, on_two_ranks, stock_trainer
 
-ON_CPU = {"accelerator": "cpu", **QUIET}
-TWO_RANKS = {"devices": 2, "launcher": "spawn", "timeout": 60, **ON_CPU}
+ON_TWO = TWO_RANKS | QUIET
 NAMESPACES = [(pl, rankwise.Trainer), (pytorch_lightning, rankwise.pytorch_lightning.Trainer)]
 OTHER_ENGINES = [
     pytest.param(name, marks=pytest.mark.optional) for name in ("deepspeed_stage_2", "deepspeed_stage_3", "ddp_sharded")
@@ -49,7 +48,7 @@ def test_the_throughput_monitor_counts_what_it_does_in_lightning():
 
 
 def test_a_callback_whose_state_needs_a_first_batch_does_not_fail_a_spawn():
-    trainer = rankwise.Trainer(max_steps=3, callbacks=SpikeDetection(warmup=100), **TWO_RANKS)
+    trainer = rankwise.Trainer(max_steps=3, callbacks=SpikeDetection(warmup=100), **ON_TWO)
 
     with pytest.warns(UserWarning, match="does not get the ranks' state of SpikeDetection"):
         trainer.fit(Model(), loader(2))
@@ -112,9 +111,7 @@ class Collates(pl.LightningDataModule):
         return DataLoader(torch.ones(4, 32), 2, collate_fn=self.collate, num_workers=1)
 
 
-@pytest.mark.parametrize(
-    "flags", [ON_CPU, TWO_RANKS, TWO_RANKS | {"strategy": "fsdp"}], ids=["one device", "ddp", "fsdp"]
-)
+@pytest.mark.parametrize("flags", [ON_CPU, ON_TWO, ON_TWO | {"strategy": "fsdp"}], ids=["one device", "ddp", "fsdp"])
 def test_the_trainer_can_be_copied_while_a_loader_starts_its_workers(flags):
     trainer = rankwise.Trainer(max_epochs=2, limit_val_batches=0, **flags)
 
@@ -315,7 +312,7 @@ def test_a_checkpoint_error_is_also_what_torch_or_the_file_system_raised(tmp_pat
 
 def test_a_failure_after_a_spawn_is_torchs_error_and_ours():
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="shapes cannot be multiplied") as failure:
-        rankwise.Trainer(max_steps=1, **TWO_RANKS).fit(BoringModel(), DataLoader(torch.ones(4, 3)))
+        rankwise.Trainer(max_steps=1, **ON_TWO).fit(BoringModel(), DataLoader(torch.ones(4, 3)))
 
     assert isinstance(failure.value, rankwise.RankFailedError)
     assert failure.value.error_index == failure.value.rank
@@ -338,7 +335,7 @@ def process_state():
 def test_a_fit_leaves_the_process_as_it_was_and_complex_buffers_complex(strategy):
     del os.environ["GLOO_SOCKET_IFNAME"]
     before = process_state()
-    for flags in (ON_CPU | {"devices": 1}, TWO_RANKS):
+    for flags in (ON_CPU | {"devices": 1}, ON_TWO):
         model = Model()
         model.head.register_buffer("phase", torch.tensor([1 + 2j]))
 

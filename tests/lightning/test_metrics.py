@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from rankwise.collectives.by_name import Contribution, NamedReducer
+from tests.tasks import Line
 
 
-class Logging(pl.LightningModule):
+class Logging(Line):
     """Each batch is one number: rank r of 2 gets r, r + 2, r + 4."""
 
     def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
+        super().__init__(width=1)
         self.mean = torchmetrics.MeanMetric()
 
     def training_step(self, row):
@@ -47,9 +47,6 @@ class Logging(pl.LightningModule):
     def validation_step(self, row):
         self.log("val", row, sync_dist=True, on_step=True, on_epoch=True)
         self.log("val_for_rank_0s_logger", row, sync_dist=True, on_step=True, logger=self.global_rank == 0)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
 class Watcher(pl.callbacks.Checkpoint):

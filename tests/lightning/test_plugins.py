@@ -16,12 +16,13 @@ import rankwise
 from rankwise import ConfigurationError
 from rankwise.clusters import Topology
 from rankwise.clusters.local import Local
-from tests.flags import QUIET
+from tests.flags import ON_CPU, TWO_RANKS
+from tests.health.jobs import free_port
 from tests.lightning.projects import Model, assert_same_weights, loader, trained_by_stock, two_ranks
 
 
 def build(**flags):
-    return rankwise.Trainer(**{"accelerator": "cpu"} | QUIET | flags)
+    return rankwise.Trainer(**ON_CPU | flags)
 
 
 # Accelerators.
@@ -234,9 +235,7 @@ def fit_as_a_pod(strategy, port):
 
 
 def test_kubeflow_pods_train_as_one_job():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    pods = rankwise.connect(accelerator="cpu", devices=2, launcher="spawn", timeout=60).launch(fit_as_a_pod, port)
+    pods = rankwise.connect(**TWO_RANKS).launch(fit_as_a_pod, free_port())
     assert [pod[:2] for pod in pods] == [(0, 2), (1, 2)]
     for *_, weights in pods:
         assert_same_weights(weights, trained_by_stock(max_epochs=1))
@@ -252,8 +251,7 @@ class OwnEnvironment(environments.LightningEnvironment):
 
 def test_an_environment_that_starts_no_processes_has_us_start_them():
     environment, model = OwnEnvironment(), Model()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        environment.main_port = probe.getsockname()[1]
+    environment.main_port = free_port()
     trainer = two_ranks(plugins=environment, max_epochs=1)
     assert (trainer.strategy.plan.layout.port, trainer.strategy.cluster_environment.queue) == (
         environment.main_port,

@@ -15,12 +15,10 @@ from torch.distributed import ReduceOp
 
 import rankwise
 import rankwise.pytorch_lightning
-from tests.flags import QUIET
+from tests.flags import ON_CPU
 from tests.health.jobs import in_processes, like_torchrun
 from tests.lightning.projects import Model, loader, on_two_ranks
 from tests.lightning.test_plugins import SRUN
-
-ON_CPU = {"accelerator": "cpu", **QUIET}
 
 
 def parts(trainer):

@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader
 
 import rankwise
 from tests.flags import QUIET
+from tests.tasks import Line
 
 
-class Repeating(pl.LightningModule):
+class Repeating(Line):
     def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
+        super().__init__(width=1)
         self.seen = []
 
     def training_step(self, rows, index):
@@ -33,9 +33,6 @@ class Repeating(pl.LightningModule):
         self.seen.append({name: (value.dtype, value.tolist()) for name, value in self.trainer.callback_metrics.items()})
 
     on_train_batch_end = on_train_epoch_end = note
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
 def fit(make, module):

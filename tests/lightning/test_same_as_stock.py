@@ -9,6 +9,7 @@ import torch
 
 import rankwise
 import rankwise.pytorch_lightning
+from tests.flags import SILENT
 from tests.lightning.projects import Model, OldNamespaceModel, assert_same_weights, loader
 
 NAMESPACES = {
@@ -77,11 +78,9 @@ def run_everything(package, model_class, trainer_class, folder, flags):
         accelerator="cpu",
         max_epochs=2,
         callbacks=[callback],
-        logger=Logger(),
         log_every_n_steps=1,
         default_root_dir=folder,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+        **SILENT | {"logger": Logger()},
         **flags,
     )
     trainer.fit(model, data)

@@ -6,13 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-
-ROWS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+from tests.tasks import ROWS, network
 
 
 def sgd(model):

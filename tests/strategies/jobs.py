@@ -5,19 +5,17 @@ import warnings
 
 import lightning.pytorch as pl
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.flags import SILENT
+from tests import tasks
+from tests.flags import ON_CPU, TWO_RANKS
 
-ROWS = torch.randn(16, 5, generator=torch.Generator().manual_seed(0))
-QUIET = SILENT | {"num_sanity_val_steps": 0}
+ROWS = tasks.ROWS[:16]
 
 
 def network(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5))
+    return tasks.network(seed, outputs=5)
 
 
 def sgd(model):
@@ -42,7 +40,7 @@ class Task(pl.LightningModule):
 
 def trainer(strategy, **flags):
     """Stock Lightning's, in one process, if ``strategy`` is None."""
-    flags = {"accelerator": "cpu", "max_epochs": 2, "enable_checkpointing": False, **QUIET, **flags}
+    flags = ON_CPU | {"max_epochs": 2, "num_sanity_val_steps": 0} | flags
     return pl.Trainer(**flags) if strategy is None else rankwise.Trainer(strategy=strategy, devices=2, **flags)
 
 
@@ -56,7 +54,7 @@ class Outcomes:
     """Runs each ``(program, *arguments)`` on two ranks. Indexing gives both ranks' results, or raises their error."""
 
     def __init__(self, calls):
-        job = rankwise.connect(accelerator="cpu", devices=2, launcher="spawn", timeout=60)
+        job = rankwise.connect(**TWO_RANKS)
         self._found = dict(zip(calls, job.launch(_run_all, list(calls)), strict=True))
 
     def __getitem__(self, call):

@@ -11,6 +11,7 @@ from torch import nn
 
 import rankwise
 from rankwise.launchers.spawn import preload
+from tests.flags import SPAWNED
 
 preload("torch.distributed.fsdp", "torch.distributed.tensor.experimental", "fairscale.optim", __name__)
 
@@ -112,8 +113,8 @@ def _on_each_rank(strategy, loop, args, kwargs):
 
 def on_ranks(strategy, loop, *args, devices=2, precision=None, **kwargs):
     """What ``loop`` returns on each rank."""
-    flags = {"accelerator": "cpu", "devices": devices, "precision": precision, "launcher": "spawn", "timeout": 60}
-    return rankwise.connect(strategy=strategy, **flags).launch(_on_each_rank, loop, args, kwargs)
+    job = rankwise.connect(strategy=strategy, devices=devices, precision=precision, **SPAWNED)
+    return job.launch(_on_each_rank, loop, args, kwargs)
 
 
 def on_two_nodes(run_node):

@@ -9,15 +9,12 @@ from torch.utils.data import DataLoader
 import rankwise
 from rankwise.strategies import DDP
 from rankwise.testing import check_strategy
-
-ROWS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
+from tests.flags import SPAWNED
+from tests.tasks import ROWS, network, sgd
 
 
 def launch(function, *args, strategy="ddp", devices=2, **flags):
-    connected = rankwise.connect(
-        strategy=strategy, accelerator="cpu", devices=devices, launcher="spawn", timeout=60, **flags
-    )
-    return connected.launch(function, *args)
+    return rankwise.connect(strategy=strategy, devices=devices, **SPAWNED, **flags).launch(function, *args)
 
 
 def alone(function, *args):
@@ -27,15 +24,6 @@ def alone(function, *args):
 
 def batches(strategy, rows=ROWS):
     return strategy.shard(DataLoader(rows, 6 // strategy.world_size))
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,16 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import rankwise
 from rankwise.errors import ConfigurationError
 from rankwise.strategies.ddp2.rows import Split
-from tests.flags import QUIET
+from tests.flags import QUIET, SPAWNED
 from tests.strategies.sharded_training import assert_same, on_ranks, on_two_nodes, seeded, sgd
+from tests.tasks import OneLayer, Task
 
 
 def pairs(count):
     return TensorDataset(*torch.randn(2, count, 5, generator=torch.Generator().manual_seed(1)))
 
 
-class Towers(pl.LightningModule):
+class Towers(Task):
     def __init__(self):
         super().__init__()
         self.left, self.right = nn.Linear(5, 3), nn.Linear(5, 3)
@@ -36,14 +37,10 @@ class Towers(pl.LightningModule):
         logits = outputs["left"] @ outputs["right"].T * self.scale
         return functional.cross_entropy(logits, torch.arange(len(logits))) + 0.1 * outputs["penalty"]
 
-    def training_step(self, batch):
-        return self(batch)
-
     def training_step_end(self, outputs):
         return self.contrast(outputs)
 
-    def configure_optimizers(self):
-        return sgd(self)
+    configure_optimizers = sgd
 
 
 def contrastive_reference(rows, nodes=1):
@@ -67,7 +64,7 @@ def contrastive_loop(strategy, count, batch_size):
 
 
 def trainer(strategy="dp", devices=3, **flags):
-    flags = {"accelerator": "cpu", "launcher": "spawn", "timeout": 60, "max_epochs": 1, **QUIET, **flags}
+    flags = SPAWNED | QUIET | {"max_epochs": 1} | flags
     return rankwise.Trainer(strategy=strategy, devices=devices, **flags)
 
 
@@ -129,12 +126,11 @@ def test_two_nodes_of_two_devices_equal_one_process():
         assert_same((metrics, predictions), true_scores(13))
 
 
-class Regression(pl.LightningModule):
+class Regression(OneLayer):
     """No step_end hook: a mean over each rank's own rows."""
 
     def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(5, 5)
+        super().__init__(5, 5)
         self.rows = torchmetrics.SumMetric()
 
     def forward(self, batch):
@@ -151,8 +147,7 @@ class Regression(pl.LightningModule):
     def on_train_end(self):
         assert "rows" in self.trainer.callback_metrics  # also where the last batch left the rank without a row
 
-    def configure_optimizers(self):
-        return sgd(self)
+    configure_optimizers = sgd
 
 
 class ManualRegression(Regression):
@@ -176,12 +171,11 @@ def test_without_a_hook_each_share_counts_by_its_rows(make_model):
     assert_same(results[1], results[0])
 
 
-class Scored(pl.LightningModule):
+class Scored(OneLayer):
     """Counts every row twice over: in the step, on shares, and in the hook, on the node's batch."""
 
     def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(5, 1)
+        super().__init__(5, 1)
         self.in_step, self.in_hook = torchmetrics.SumMetric(), torchmetrics.SumMetric()
         self.listed = torchmetrics.CatMetric()
 

@@ -1,14 +1,13 @@
 """Ranks that read the same rows, as those of a tensor-parallel model do, count them once."""
 
-import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from torch import nn
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.flags import QUIET
+from tests.flags import QUIET, SPAWNED
+from tests.tasks import OneLayer
 
 ROWS = torch.arange(1.0, 10.0)
 
@@ -19,16 +18,16 @@ class Pairs(rankwise.Strategy):
         return self.collective.rank // 2, self.collective.size // 2
 
 
-class Counting(pl.LightningModule):
+class Counting(OneLayer):
     def __init__(self):
         super().__init__()
-        self.layer, self.seen, self.tested = nn.Linear(1, 1), torchmetrics.SumMetric(), torchmetrics.SumMetric()
+        self.seen, self.tested = torchmetrics.SumMetric(), torchmetrics.SumMetric()
 
     def training_step(self, batch):
         self.seen.update(batch)
         self.log("seen", self.seen, on_step=False, on_epoch=True)
         self.log("rows", float(len(batch)), reduce_fx="sum", sync_dist=True, on_step=False, on_epoch=True)
-        return self.layer(batch[:, None]).mean()
+        return self(batch)
 
     def on_train_batch_end(self, outputs, batch, index):
         self.seen.update(batch)
@@ -42,15 +41,10 @@ class Counting(pl.LightningModule):
     def predict_step(self, batch):
         return batch
 
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.01)
-
 
 @pytest.mark.parametrize("devices", [2, 4])
 def test_a_trainer_counts_each_row_once(devices):
-    trainer = rankwise.Trainer(
-        strategy=Pairs(), accelerator="cpu", devices=devices, launcher="spawn", max_epochs=1, **QUIET
-    )
+    trainer = rankwise.Trainer(strategy=Pairs(), devices=devices, max_epochs=1, **SPAWNED, **QUIET)
 
     trainer.fit(Counting(), DataLoader(ROWS[:8], 2))
     trained = {name: value.item() for name, value in trainer.callback_metrics.items()}
@@ -74,7 +68,7 @@ def count_and_name_groups(strategy):
 
 
 def test_so_does_a_plain_loop():
-    strategy = rankwise.connect(strategy=Pairs(), accelerator="cpu", devices=4, launcher="spawn")
+    strategy = rankwise.connect(strategy=Pairs(), devices=4, **SPAWNED)
 
     rows, seen, groups = strategy.launch(count_and_name_groups)
 

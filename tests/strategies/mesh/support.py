@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 import rankwise
-from tests.flags import QUIET
+from tests.flags import QUIET, SPAWNED
 
 # No mesh divides the vocabulary, the sequence or the rows that are evaluated.
 VOCABULARY, WIDTH, LIMIT = 13, 8, 0.3
@@ -156,7 +156,7 @@ class Ranks:
     """Calls each ``program(job, *arguments)`` on every rank. ``check`` raises its failure."""
 
     def __init__(self, devices, calls):
-        job = rankwise.connect(accelerator="cpu", devices=devices, launcher="spawn", timeout=60)
+        job = rankwise.connect(devices=devices, **SPAWNED)
         with tempfile.TemporaryDirectory() as folder:
             self._failures = job.launch(_run_all, calls, folder)
 

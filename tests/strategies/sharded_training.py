@@ -1,10 +1,7 @@
 """A model for the engines that shard, and plain PyTorch to compare them with."""
 
-import socket
 from contextlib import nullcontext
 from functools import partial
-from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,6 +9,7 @@ from torch import nn
 import rankwise
 from rankwise.launchers.spawn import preload
 from tests.flags import SPAWNED
+from tests.health.jobs import free_port, in_processes
 
 preload("torch.distributed.fsdp", "torch.distributed.tensor.experimental", "fairscale.optim", __name__)
 
@@ -118,21 +116,13 @@ def on_ranks(strategy, loop, *args, devices=2, precision=None, **kwargs):
 
 
 def on_two_nodes(run_node):
-    """Call ``run_node(node_rank, port, folder)`` in a process for each node."""
-    on_ranks("dp", repr, devices=1)  # starts the fork server with its imports, which the nodes then share
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    context = get_context("forkserver")
-    nodes = [context.Process(target=run_node, args=(node_rank, port, Path.cwd())) for node_rank in (0, 1)]
-    try:
-        for node in nodes:
-            node.start()
-        for node in nodes:
-            node.join(120)
-    finally:
-        for node in nodes:
-            node.kill()
-    assert [node.exitcode for node in nodes] == [0, 0]
+    """What ``run_node()`` returns on each of two nodes that were started by hand."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    results = in_processes([meeting | {"NODE_RANK": node} for node in "01"], run_node)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 def assert_same(found, expected, tolerance=1e-5):

@@ -92,12 +92,9 @@ class Recording(Towers):
         torch.save(self.seen, f"seen{self.global_rank}.pt")
 
 
-def run_node(node_rank, port, folder):
-    os.chdir(folder)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK=str(node_rank))
+def run_node():
     flags = {"accelerator": "cpu", "devices": 2, "num_nodes": 2, "timeout": 60}
-    results = rankwise.connect(strategy="ddp2", launcher="fork", **flags).launch(both_loops, flags)
-    torch.save(results, f"node{node_rank}.pt")
+    return rankwise.connect(strategy="ddp2", launcher="fork", **flags).launch(both_loops, flags)
 
 
 def both_loops(strategy, flags):
@@ -112,7 +109,7 @@ def both_loops(strategy, flags):
 
 
 def test_two_nodes_of_two_devices_equal_one_process():
-    on_two_nodes(run_node)
+    nodes = on_two_nodes(run_node)
 
     seen = [torch.load(f"seen{rank}.pt") for rank in range(4)]
     assert_same(seen[1::2], seen[::2], 0)
@@ -120,8 +117,7 @@ def test_two_nodes_of_two_devices_equal_one_process():
     assert [len(batch[0]) for batch in batches] == [5, 5, 5, 5, 2, 2]
     assert sorted(torch.cat([batch[0] for batch in batches]).tolist()) == sorted(pairs(24).tensors[0].tolist())
     expected = contrastive_reference(batches, nodes=2)
-    for node_rank in (0, 1):
-        plain, fitted, metrics, predictions = torch.load(f"node{node_rank}.pt")
+    for plain, fitted, metrics, predictions in nodes:
         assert_same([plain, fitted], [expected, expected])
         assert_same((metrics, predictions), true_scores(13))
 

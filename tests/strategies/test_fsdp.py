@@ -1,4 +1,3 @@
-import os
 import warnings
 from functools import partial
 from unittest import mock
@@ -186,17 +185,14 @@ def test_ranks_that_run_different_units_of_one_size_are_stopped():
         on_ranks(FSDP(auto_wrap_policy={nn.Linear}), one_expert_a_rank)
 
 
-def hybrid_node(node_rank, port, folder):
-    os.chdir(folder)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK=str(node_rank))
+def hybrid_node():
     strategy = rankwise.connect(strategy="hsdp", accelerator="cpu", devices=2, num_nodes=2, launcher="fork", timeout=60)
-    torch.save(strategy.launch(resumed_and_held, adam), f"node{node_rank}.pt")
+    return strategy.launch(resumed_and_held, adam)
 
 
 def test_hsdp_shards_within_each_of_two_nodes():
-    on_two_nodes(hybrid_node)
     expected = trained_weights(OneProcess(), Net, adam, clip_norm=0.3)
-    assert_same([torch.load(f"node{node_rank}.pt") for node_rank in (0, 1)], [(expected, 6)] * 2)
+    assert_same(on_two_nodes(hybrid_node), [(expected, 6)] * 2)
 
 
 @pytest.mark.parametrize("param_dtype", [None, torch.bfloat16])

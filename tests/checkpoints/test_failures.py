@@ -83,7 +83,8 @@ def save_and_die(checkpoint_format, moment):
 
 
 def kill_at_every_moment(_, checkpoint_format, overwrite):
-    """Runs in a fresh process, which is safe to fork."""
+    """Runs in a fresh process."""
+    torch.set_num_threads(1)  # a fork would wait for ever for OpenMP threads that this process had started
     connect(checkpoint_format=checkpoint_format).launch(save_step, 1)
     shutil.move("run", "original")
     found = []

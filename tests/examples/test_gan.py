@@ -2,6 +2,7 @@ import copy
 import re
 import sys
 
+import torch
 from torch.utils.data import DataLoader
 
 from examples.gan import GAN, points_and_noise
@@ -16,6 +17,7 @@ def test_the_generator_finds_the_real_points_on_two_devices():
 
 
 def test_two_ranks_take_the_steps_that_lightning_takes_on_one_device():
+    torch.manual_seed(0)
     model = GAN()
     expected, data = copy.deepcopy(model), points_and_noise(64)
     stock_trainer(max_epochs=1).fit(expected, DataLoader(data, 16))

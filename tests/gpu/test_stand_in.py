@@ -1,5 +1,6 @@
 """The stand-in is as strict as it claims. On a real GPU, the same tests show that those are CUDA's rules."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -62,6 +63,7 @@ def test_host_synchronisations_are_counted_where_they_happen(action, waits):
 
 
 def test_live_and_peak_bytes_are_counted():
+    gc.collect()  # or what earlier tests left could be freed between two readings
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
 

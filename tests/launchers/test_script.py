@@ -215,7 +215,8 @@ def test_no_process_outlives_a_launcher_that_is_killed(launcher, moment, start):
     eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
     descendants = process.children(recursive=True)
     for descendant in descendants:
-        descendant.suspend()  # so that none can end by itself
+        with suppress(psutil.NoSuchProcess):  # a short program that an import started
+            descendant.suspend()  # so that none can end by itself
     process.kill()
     assert_all_end([descendant.pid for descendant in descendants])
 

@@ -52,12 +52,12 @@ def settings(strategy):
 
 @BOTH
 @pytest.mark.filterwarnings("error:chosen by the caller")
-def test_ranks_take_over_the_callers_settings_as_they_are_now(launcher, monkeypatch, request):
+def test_ranks_take_over_the_callers_settings_as_they_are_now(launcher, monkeypatch, caplog, request):
     launch(say, launcher=launcher)  # so that the server is older than the settings
     monkeypatch.setenv("A_LATE_VARIABLE", "set")
     os.mkdir("later")
     os.chdir("later")
-    logging.getLogger("some").setLevel(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "some")
     torch.set_float32_matmul_precision("medium")
     torch.set_default_dtype(torch.float64)
     request.addfinalizer(

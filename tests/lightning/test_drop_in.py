@@ -92,7 +92,7 @@ def fit_once_submitted(trainer):
 
 
 def test_and_then_takes_its_place_from_the_job():
-    flags = {"max_epochs": 1, **ON_CPU}
+    flags = {"max_epochs": 1, "precision": "64-true", **ON_CPU}  # float32 would round by nearly the tolerance
     trainer = rankwise.Trainer(strategy="ddp", num_nodes=2, devices=1, timeout=60, **flags)
     pl.Trainer(**flags).fit(alone := Model(), loader())
 

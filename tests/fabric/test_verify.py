@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rankwise.cli import main
-from tests.verify.test_verify import one_thread, verify  # noqa: F401
+from tests.verify.test_verify import verify  # noqa: F401
 
 SCRIPT = Path(__file__).with_name("script.py")
 

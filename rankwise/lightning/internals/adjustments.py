@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rankwise.checkpoints.storage import is_sharded
 from rankwise.lightning.internals import hints
 from rankwise.lightning.internals.callbacks import adapting, monitors, replicas, tuner
 from rankwise.lightning.internals.checkpoints import ray_train, saving
@@ -34,6 +35,8 @@ def adjust(
 ) -> Adjustments:
     context, feed = core.context, core.feed
     hints.silence_false_ones(context, patches)
+    if is_sharded(context):
+        saving.keep_state_spread(trainer, files)
     if not core.needs.inference_mode:
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             patches.set(loop, "inference_mode", False)

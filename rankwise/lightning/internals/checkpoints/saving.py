@@ -31,11 +31,14 @@ class Files(Protocol):
     def snapshotting(self) -> AbstractContextManager[None]: ...
 
 
-def install(trainer: Trainer, namespace: Namespace, engine: EngineView, files: Files, patches: Patches) -> None:
-    sharded = storage.is_sharded(engine.context)
-    if sharded and not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
+def keep_state_spread(trainer: Trainer, files: Files) -> None:
+    """For the sharded format. It replaces ``trainer.save_checkpoint``, so call it before anything wraps that."""
+    if not isinstance(vars(trainer).get("save_checkpoint"), _ShardedSave):
         # It stays after the call: the optimizer state is still spread over the ranks then.
         vars(trainer)["save_checkpoint"] = _ShardedSave(trainer, files)
+
+
+def install(trainer: Trainer, namespace: Namespace, engine: EngineView, files: Files, patches: Patches) -> None:
     patches.around(trainer, "save_checkpoint", _as_one_operation)
 
     def resume_start(
@@ -46,7 +49,7 @@ def install(trainer: Trainer, namespace: Namespace, engine: EngineView, files: F
             start(checkpoint_path, *args, **kwargs)
 
     patches.around(trainer._checkpoint_connector, "resume_start", resume_start)
-    if not sharded:
+    if not storage.is_sharded(engine.context):
         return
 
     def attach_model_callbacks(attach: Callable[[], None]) -> None:

@@ -93,9 +93,9 @@ def fit_drifting(**flags):
     return "finished"
 
 
-def fit_and_save_each_step():
-    saving = pl.callbacks.ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)
-    fit_drifting(enable_checkpointing=True, callbacks=[saving])
+def fit_and_save_each_step(layout):
+    saving = pl.callbacks.ModelCheckpoint(layout, "{step}", every_n_train_steps=1, save_top_k=-1)
+    fit_drifting(enable_checkpointing=True, callbacks=[saving], checkpoint_format=layout)
 
 
 class Tuned(Task):
@@ -155,7 +155,8 @@ CAUGHT = {
     "plateau": (partial(plain, follow_an_own_metric, "ddp"), r"learning rate .* agreed at step 8\..*strategy\.reduce"),
     "sizes": (partial(plain, build_unlike, "ddp"), r"weight of shape \[3, 5\] where rank 1 has weight of shape \[4"),
     "trainer": (fit_drifting, r"net\.2\.bias\. That is at step 8, and they last agreed at step 4"),
-    "trainer's checkpoint": (fit_and_save_each_step, "at step 6, and they last agreed at step 5"),
+    "trainer's checkpoint": (partial(fit_and_save_each_step, "single"), "at step 6, and they last agreed at step 5"),
+    "trainer's sharded checkpoint": (partial(fit_and_save_each_step, "sharded"), "at step 6, and they last agreed"),
     "search": (partial(search, "ddp", None), "learning rate .* hyperparameter search"),
 }
 LET_PASS = {
@@ -220,7 +221,8 @@ def test_there_is_no_false_alarm(outcomes, name):
 
 
 def test_replicas_that_differ_are_not_saved(outcomes, folder):
-    assert sorted(os.listdir(folder / "steps")) == [f"step={step}.ckpt" for step in range(1, 6)]
+    for layout in ("single", "sharded"):
+        assert sorted(os.listdir(folder / layout)) == [f"step={step}.ckpt" for step in range(1, 6)]
     assert not (folder / "drifted.ckpt").exists()
 
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import io
 import os
 import tempfile
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
 def scratch_file() -> IO[bytes]:
@@ -43,7 +46,7 @@ class Window(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         room = memoryview(buffer)[: max(0, min(self._size - self._position, 2**30))]
         count = os.preadv(self._descriptor, [room], self._start + self._position)
         self._position += count

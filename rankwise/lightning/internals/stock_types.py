@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
     from lightning.pytorch.strategies.xla import XLAStrategy
     from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector as StockConnector
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata as Metadata
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection as ResultCollection
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric as ResultMetric
     from lightning.pytorch.utilities import CombinedLoader
     from lightning.pytorch.utilities.model_summary.model_summary import ModelSummary
     from lightning.pytorch.utilities.types import LRSchedulerConfig

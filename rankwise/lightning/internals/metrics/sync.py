@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from rankwise.data.counts import Count
 from rankwise.data.feed import Feed
 from rankwise.lightning.internals.namespace import Namespace
 from rankwise.lightning.internals.patches import Patches
-from rankwise.lightning.internals.stock_types import LightningModule, ResultCollection
+from rankwise.lightning.internals.stock_types import LightningModule, Metadata, ResultCollection, ResultMetric
 
 K = TypeVar("K")
 Record = Callable[[Tensor, Count | None], None]
@@ -149,7 +149,7 @@ class MetricSync:
             if not is_count
         }
 
-    def _read(self, item: Any, on_step: bool) -> Any:
+    def _read(self, item: ResultMetric, on_step: bool) -> Tensor | None:
         if not (on_step or item.is_tensor or item.meta.sync.rank_zero_only) and item._computed is None:
             return None  # computing a torchmetric communicates, and often only rank zero's progress bar is reading
         return self._stock_cache(item, on_step)
@@ -230,13 +230,13 @@ def _as_number(count: Count) -> float:
     return int(number) if number.is_integer() else number
 
 
-def _describe(key: str, fx: str, meta: Any) -> Logged:
+def _describe(key: str, fx: str, meta: Metadata) -> Logged:
     names = {field.name for field in fields(Logged)} - {"key", "fx", "reduce_fx"}
     same = {name: getattr(meta, name) for name in names}
     return Logged(key=key, fx=fx, reduce_fx=meta.reduce_fx.__name__, **same)
 
 
-def _total_of(item: Any, logged: Logged) -> Contribution:
+def _total_of(item: ResultMetric, logged: Logged) -> Contribution:
     if not item.is_tensor:
         return Contribution(torch.zeros((), device="cpu"), "sum")  # only says that the metric is to be computed
     if logged.reduce_fx != "mean":
@@ -245,5 +245,5 @@ def _total_of(item: Any, logged: Logged) -> Contribution:
     return Contribution(item.value.double() / samples if item.value.is_cpu else item.value / samples, "mean", samples)
 
 
-def _has_total(item: Any) -> bool:
+def _has_total(item: ResultMetric | None) -> TypeGuard[ResultMetric]:
     return item is not None and item.update_called and not item.has_reset

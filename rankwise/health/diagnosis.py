@@ -25,7 +25,7 @@ class Limits:
     @property
     def interval(self) -> float:
         """Seconds between heartbeats. Rank zero hears at most some hundreds a second, however large the job."""
-        return max(0.02, min(1.0, self.timeout / 10, self.report_after / 5)) * max(1, self.world_size / 384)
+        return max(0.02, min(1.0, self.timeout / 10, self.report_after / 5)) * max(1, self.world_size / 512)
 
     @property
     def silence(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,7 +23,7 @@ class Limits:
     report_after: float
     world_size: int
 
-    @property
+    @cached_property
     def interval(self) -> float:
         """Seconds between heartbeats. Rank zero hears at most some hundreds a second, however large the job."""
         return max(0.02, min(1.0, self.timeout / 10, self.report_after / 5)) * max(1, self.world_size / 512)
@@ -207,12 +208,14 @@ def _is_deadlock(statuses: list[Status], limits: Limits) -> bool:
 def _lowest_counts(statuses: Iterable[Status]) -> dict[str, int]:
     """Only its members count a process group, but every rank counts for an operation."""
     everyone = list(statuses)
-    lowest: dict[str, int] = {}
+    counts = defaultdict(list)
     for status in everyone:
         for name, count in status.counts.items():
-            lowest[name] = min(count, lowest.get(name, count))
-    operations = [name for name in lowest if not name.startswith(GROUP_PREFIX)]
-    return lowest | {name: 0 for name in operations if any(name not in status.counts for status in everyone)}
+            counts[name].append(count)
+    return {
+        name: min(found) if name.startswith(GROUP_PREFIX) or len(found) == len(everyone) else 0
+        for name, found in counts.items()
+    }
 
 
 def _is_ahead(status: Status, lowest: Mapping[str, int], *, groups_only: bool = False) -> bool:

@@ -23,7 +23,7 @@ from rankwise.health.wire import Message, Wire, private, signal_on_input
 
 # News of a fault races with its consequences, so each kind waits this long for a better one. The best comes first.
 _SECONDS_TO_AWAIT_BETTER = {"died": 0.3, "stuck": 0.0, "raised": 0.03, "echo": 1.5}
-_PAUSE_SECONDS_A_RANK, _LONGEST_PAUSE_SECONDS = 1e-4, 0.1
+_PAUSE_SECONDS_A_RANK, _LONGEST_PAUSE_SECONDS = 2e-4, 0.2
 _TIMED_OUT = re.compile(r"timed? ?out|waited", re.IGNORECASE)
 
 

@@ -70,17 +70,21 @@ class Gradients:
         self.edit(parameters, lambda tensors: [each.detach().clamp_(-limit, limit) for each in tensors])
 
     @torch.no_grad()
-    def norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        """The 2-norm of the whole gradients."""
+    def norm(self, parameters: Sequence[Tensor], order: float = 2) -> Tensor:
+        """The norm of the whole gradients."""
         pieces = self.pieces(parameters)
         if self.group is None:
-            return nn.utils.get_total_norm([each for tensors, _ in pieces for each in tensors])
-        squares = torch.zeros((), dtype=torch.float64, device=self.group.device)
+            return nn.utils.get_total_norm([each for tensors, _ in pieces for each in tensors], order)
+        total = torch.zeros((), dtype=torch.float64, device=self.group.device)
         for tensors, share in pieces:
             if tensors and share:
-                squares += _norms(tensors, 2).to(squares).square().sum() * share
-        self.group.reduce_(squares, "sum")
-        return squares.sqrt()
+                own = _norms(tensors, order).to(total)
+                if order == torch.inf:  # a transport's maximum may drop a NaN
+                    total = total.maximum(own.max().nan_to_num(torch.inf, torch.inf))
+                else:
+                    total += own.pow(order).sum() * share
+        self.group.reduce_(total, "max" if order == torch.inf else "sum")
+        return total if order == torch.inf else total.pow(1 / order)
 
     def clip(self, parameters: Sequence[Tensor], *, norm: float | None, value: float | None) -> None:
         if value is not None:
@@ -138,6 +142,6 @@ def used_on_any_rank(group: Collective, parameters: Sequence[Tensor]) -> list[Te
 
 
 def _norms(tensors: list[Tensor], order: float) -> Tensor:
-    real = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in tensors]
+    real = [each.abs() if each.is_complex() else each for each in tensors]
     wide = torch.float64 if any(each.dtype is torch.float64 for each in real) else torch.float32
     return torch.stack(torch._foreach_norm(real, order, dtype=wide))

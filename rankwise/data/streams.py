@@ -250,7 +250,8 @@ class StreamReader(Reader):
                 "it is split by rank already, drop shard_streams. Random augmentation alone does no harm."
             )
         self._compared = True
-        yield from chain(head, batches)
+        yield from head
+        yield from batches
 
     # Position.
 

@@ -16,10 +16,9 @@ from rankwise.checkpoints import single
 from rankwise.diagnostics.stopwatch import COMPUTE, DATA, PHASES, SAVING, WAITING, Stopwatch
 from rankwise.health import bottlenecks
 from rankwise.health.bottlenecks import RankTimes
-from tests.flags import QUIET
+from tests.flags import QUIET, TWO_RANKS
 
 STEPS, BATCH = 13, 4
-TWO_RANKS = {"accelerator": "cpu", "devices": 2, "launcher": "spawn", "timeout": 60}
 NAMED = f"rank 1 on {socket.gethostname()} is persistently slower"
 
 

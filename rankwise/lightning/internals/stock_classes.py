@@ -41,10 +41,11 @@ def _blank(name: str, bases: tuple[type, ...]) -> object:
 
 
 def stock_launcher(namespace: Namespace, kind: Literal["any", "script", "spawning"]) -> Any:
-    launchers = namespace.module("strategies.launchers")
     if kind == "any":
         return namespace.module("strategies.launchers.launcher")._Launcher
-    return launchers._MultiProcessingLauncher if kind == "spawning" else launchers._SubprocessScriptLauncher
+    if kind == "spawning":
+        return namespace.module("strategies.launchers")._MultiProcessingLauncher
+    return namespace.module("strategies.launchers")._SubprocessScriptLauncher
 
 
 def ray_class_of(given: object) -> str | None:

@@ -102,7 +102,7 @@ def replica_check(context: RankContext) -> Call:
 
 def sampler_order(context: RankContext, *, seeded: bool) -> Call:
     loader = DataLoader(range(ROWS), shuffle=True, generator=torch.Generator().manual_seed(context.rank * (not seeded)))
-    return Order(Source.of(loader), Memory(loader), context.world, resumable=False).everything
+    return partial(Order(Source.of(loader), Memory(loader), context.world, resumable=False).take, ROWS)
 
 
 def position(context: RankContext) -> Call:

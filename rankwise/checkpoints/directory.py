@@ -82,6 +82,8 @@ class DirectoryDraft:
                 stream.write(content)
         if self.target.is_local:
             self._publish()
+        with suppress(OSError):  # before we tidy up: a job that replaces this save meanwhile would spare it
+            (self.target / self.claim.name).remove()
         self.discard()
         files.remove_replaced(self.target)
 

@@ -89,6 +89,31 @@ def test_a_slow_save_survives_whole_saves_and_a_removal_by_another_job(path, mon
     assert_tidy(path)
 
 
+@pytest.mark.parametrize("path", ["run/last.ckpt", "objects://bucket/last.ckpt"])
+def test_a_save_that_is_replaced_while_it_tidies_up_is_not_left_behind(path, monkeypatch):
+    monkeypatch.setattr(ObjectStore, "objects", {})
+    connect(checkpoint_format="sharded").launch(save_as, path, [1])
+    has_looked, may_go_on, remove = threading.Event(), threading.Event(), Location.remove
+
+    def stall_and_remove(location):
+        if location.name.startswith("save-") and not has_looked.is_set():
+            has_looked.set()
+            may_go_on.wait(60)
+        remove(location)
+
+    monkeypatch.setattr(Location, "remove", stall_and_remove)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(connect(checkpoint_format="sharded").launch, save_as, path, [2])
+        try:
+            assert has_looked.wait(60)
+            connect(checkpoint_format="sharded").launch(save_as, path, [3])
+        finally:
+            may_go_on.set()
+        slow.result()
+    assert value_in(path) == 3
+    assert_tidy(path)
+
+
 def test_a_load_under_way_keeps_its_checkpoint():
     connect(checkpoint_format="sharded").launch(save_as, "last.ckpt", [1])
     begun = storage.read("last.ckpt", weights_only=True).checkpoint

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
 
+from rankwise.collectives.gloo_threads import await_idle_workers
 from rankwise.collectives.rendezvous import Rendezvous, address_of, fetch, has_store, listen, open_store
 from rankwise.collectives.torch_group import leave_world
 from rankwise.diagnostics import causes
@@ -155,6 +156,7 @@ def leave(error: BaseException | None = None) -> None:
     watchdog.send_heartbeat()
     try:
         _destroy_group(watchdog)
+        await_idle_workers()
         _process.exit_policy.at_exit(watchdog)
     finally:
         watchdog.close()

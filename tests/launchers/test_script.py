@@ -246,3 +246,28 @@ def test_a_leader_that_holds_the_gil_is_ended_by_its_sibling():
     finished = run_script(source, check=False)
     assert finished.returncode == -signal.SIGKILL
     assert "timed out: rank 1 waited 2 s for rank 0" in finished.stdout.splitlines()[-1]
+
+
+def test_python_does_not_shut_down_under_a_gloo_thread_that_is_still_busy():
+    source = """
+        import hashlib, os, threading
+        import torch, torch.distributed as dist
+        import rankwise
+
+        def linger(future):  # on gloo's thread, which leaves the GIL and needs it again, as it does to free a tensor
+            begun.set()
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 300_000)
+            os.write(1, b"The thread got to its end.")
+
+        begun = threading.Event()
+        strategy = rankwise.connect(strategy="ddp", devices=2)
+        strategy.launch(rankwise.Strategy.barrier)
+        if strategy.rank == 0:
+            dist.recv(torch.ones(1), 1)
+            dist.all_reduce(torch.ones(1))
+        else:
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().then(linger)
+            dist.send(torch.ones(1), 0)
+            begun.wait()
+    """
+    assert "The thread got to its end." in run_script(source).stdout

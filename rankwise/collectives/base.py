@@ -6,7 +6,7 @@ import io
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any, NoReturn, TypeVar, cast
@@ -158,6 +158,14 @@ class Collective(ABC):
             self._reduce(dense, "sum" if op == "mean" else op, checked=False)
             if op == "mean":
                 dense.div_(self.size)
+
+    def reduce_numbers(
+        self, numbers: Sequence[float], op: str, dtype: torch.dtype, *, reported_as: str | None = None
+    ) -> list[Any]:
+        """``reduce_`` on the host, for the "sum" or "max" of numbers that travel as float64 or int32."""
+        tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
+        self.reduce_(tensor, op, reported_as=reported_as)
+        return tensor.tolist()
 
     def all_gather(self, value: object, *, sync_grads: bool = False) -> Any:
         """Each tensor or number in ``value``, stacked over the ranks. Shapes must agree."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from operator import truediv
 from typing import Generic, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from rankwise.diagnostics.activity import operation
 Name = TypeVar("Name", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Contribution:
     """One rank's part. For ``op="mean"``, ``value`` is the mean over ``weight`` samples."""
 
@@ -37,21 +38,23 @@ class NamedReducer(Generic[Name]):
         self._ops: dict[Name, str] = {}
         self._dtype = torch.float64 if collective.device.type in ("cpu", "cuda") else torch.float32
 
-    def reduce(self, own: Mapping[Name, Contribution]) -> dict[Name, Tensor]:
-        """Collective: each name that any rank brings, reduced over the ranks that bring it, in one order everywhere."""
-        with operation("metric logging", sealed=True):
-            return self._reduce(own)
+    def reduce(self, own: Mapping[Name, Contribution], *, narrow: bool = False) -> dict[Name, Tensor]:
+        """Collective: each name that any rank brings, reduced over the ranks that bring it, in one order everywhere.
 
-    def _reduce(self, own: Mapping[Name, Contribution]) -> dict[Name, Tensor]:
+        With ``narrow`` the results are float32, which spares a cast for each.
+        """
+        with operation("metric logging", sealed=True):
+            return self._reduce(own, torch.float32 if narrow else self._dtype)
+
+    def _reduce(self, own: Mapping[Name, Contribution], dtype: torch.dtype) -> dict[Name, Tensor]:
         on_cpu = self._collective.device.type == "cpu"
         while True:
             parts = [own.get(name) for name in self._ops]
-            header = [float(not own.keys() <= self._ops.keys()), *(part.weight if part else 0.0 for part in parts)]
+            has_new_names = sum(map(bool, parts)) < len(own)
+            header = [float(has_new_names), *(part.weight if part else 0.0 for part in parts)]
             if on_cpu:
                 header += [_summand(part, part.value.item()) if part else 0.0 for part in parts]
-            totals = torch.tensor(header, dtype=torch.float64, device="cpu")
-            self._collective.reduce_(totals, "sum")
-            has_new_names, *numbers = totals.tolist()
+            has_new_names, *numbers = self._collective.reduce_numbers(header, "sum", torch.float64)
             if not has_new_names:
                 break
             mine = {name: part.op for name, part in own.items()}
@@ -61,11 +64,14 @@ class NamedReducer(Generic[Name]):
         if not any(weights):
             return {}
         divisors = [weight if weight and op == "mean" else 1.0 for op, weight in zip(ops, weights, strict=True)]
-        sums = totals[1 + len(parts) :] if on_cpu else self._sum_on_device(parts)
-        values = list((sums / self._vector(divisors)).unbind())
+        if on_cpu:
+            quotients = torch.tensor(list(map(truediv, numbers[len(parts) :], divisors)), dtype=dtype, device="cpu")
+        else:
+            quotients = (self._sum_on_device(parts) / self._vector(divisors)).to(dtype)
+        values = list(quotients.unbind())
         extremes = [slot for slot, op in enumerate(ops) if weights[slot] and op in ("min", "max")]
         for slot, value in zip(extremes, self._extremes([(ops[slot], parts[slot]) for slot in extremes]), strict=True):
-            values[slot] = value
+            values[slot] = value.to(dtype)
         return {name: value for name, value, weight in zip(self._ops, values, weights, strict=True) if weight}
 
     def _sum_on_device(self, parts: list[Contribution | None]) -> Tensor:

@@ -78,9 +78,9 @@ class Control:
         bits |= _MEET * self.wants_meeting
         if self.collective.size > 1:
             # A maximum for each bit, because not every transport has a bitwise or.
-            raised = torch.tensor([bits >> bit & 1 for bit in _BITS], dtype=torch.int32, device="cpu")
-            self.collective.reduce_(raised, "max", reported_as=name)
-            bits = sum(on << bit for bit, on in enumerate(raised.tolist()))
+            own = [bits >> bit & 1 for bit in _BITS]
+            raised = self.collective.reduce_numbers(own, "max", torch.int32, reported_as=name)
+            bits = sum(on << bit for bit, on in enumerate(raised))
         if vote is not None:
             vote.outcome = bool(bits & _VOTE)
         self._exchanged = True

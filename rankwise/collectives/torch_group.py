@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from rankwise.clusters.sagemaker import import_smddp
 from rankwise.collectives.base import Collective, SerialCollective
 from rankwise.collectives.rendezvous import AFTER_THE_WATCHDOG, LONGEST_SUSPENSION, Rendezvous, fresh_store
 from rankwise.collectives.shared_memory import SharedMemory
+from rankwise.diagnostics.activity import operation
 from rankwise.errors import ConfigurationError, RankwiseError
 
 _SHIFT_TAG = 0x72616E6B  # the group may be a user's, with messages of their own under way
@@ -38,7 +40,7 @@ class TorchCollective(Collective):
         self.cpu_group = cpu_group or group
         self.shared: SharedMemory | None = None
         self.timeout: float | None = None
-        self.subgroups: dict[tuple[int, ...], TorchCollective] = {}
+        self.subgroups: dict[tuple[object, ...], TorchCollective] = {}
         self.owns_default_group = False
         self._default_group = dist.group.WORLD
         self._carries_cpu = self.rank < 0 or "cpu:" in dist.get_backend_config(self.cpu_group)
@@ -51,7 +53,7 @@ class TorchCollective(Collective):
         """For a later launch, whose groups were made for the first."""
         self.timeout = seconds
         for group in (self.group, self.cpu_group):
-            if group is not None:
+            if group is not None and self.rank >= 0:
                 set_timeout(group, seconds)
         for part in self.subgroups.values():
             part.change_timeout(seconds)
@@ -71,6 +73,15 @@ class TorchCollective(Collective):
 
     def _shared_for(self, tensor: Tensor) -> SharedMemory | None:
         return self.shared if self.shared is not None and self.shared.carries(tensor) and self.is_open else None
+
+    def reduce_numbers(
+        self, numbers: Sequence[float], op: str, dtype: torch.dtype, *, reported_as: str | None = None
+    ) -> list[Any]:
+        if self.shared is None or not (self.shared.holds_numbers(len(numbers)) and self.is_open):
+            return super().reduce_numbers(numbers, op, dtype, reported_as=reported_as)
+        with operation(reported_as, waits=True) if reported_as else self._operation("reduce"):
+            self._label(op, dtype, (len(numbers),))
+            return self.shared.reduce_numbers(numbers, op, dtype, tag=self.tag)
 
     def _barrier(self) -> None:
         self._all_reduce(torch.zeros(1, dtype=torch.int32, device="cpu"), "sum")
@@ -178,6 +189,14 @@ def subgroup(world: Collective, colours: Sequence[int], timeout: float) -> Colle
         cpu_group, _ = dist.new_subgroups_by_enumeration(members, timeout=_patience("gloo", limit), backend="gloo")
         known[key] = TorchCollective(world.device, group, cpu_group)
     return known[key]
+
+
+def gloo_group(world: TorchCollective, ranks: Sequence[int], timeout: float) -> TorchCollective:
+    """Collective: a group of ``ranks`` that no ``subgroup`` shares. Its rank is -1 on the others."""
+    if (key := ("gloo", *sorted(ranks))) not in world.subgroups:
+        group = dist.new_group(list(ranks), _patience("gloo", timeout + AFTER_THE_WATCHDOG), backend="gloo")
+        world.subgroups[key] = TorchCollective(world.device, group)
+    return world.subgroups[key]
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:

@@ -131,9 +131,7 @@ def dense_values(parameter: Tensor) -> Tensor:
 
 def highest_on_any_rank(group: Collective, values: Iterable[int]) -> list[int]:
     """Collective, on the host: for each place in ``values``, the largest number or flag that a rank has there."""
-    found = torch.tensor(list(values), dtype=torch.int32, device="cpu")
-    group.reduce_(found, "max")
-    return found.tolist()
+    return group.reduce_numbers(list(values), "max", torch.int32)
 
 
 def used_on_any_rank(group: Collective, parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -57,6 +57,54 @@ def test_every_rank_gets_the_bits_of_one_process(devices):
     assert launch(compare_with_one_process, devices) == ["compared"] * devices
 
 
+def average_awkward_tensors(strategy):
+    shared, found = strategy.collective.shared, {}
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        for size in (3, 100_001):
+            near_overflow = torch.full((size,), 60_000.0 - 9_600 * strategy.rank, dtype=torch.float16)
+            conjugated = torch.full((size,), complex(strategy.rank, 3 * strategy.rank)).conj()
+            for tensor in (near_overflow, conjugated):
+                shared.all_reduce(tensor, "sum", divisor=strategy.world_size)
+                found.setdefault(tensor.dtype, set()).update(tensor.tolist())
+    return strategy.gather_objects(found)
+
+
+def test_an_average_neither_overflows_nor_drops_a_conjugation():
+    for found in launch(average_awkward_tensors, devices=3):
+        assert list(found[torch.float16]) == [pytest.approx(50_400, rel=1e-3)]
+        assert found[torch.complex64] == {1 - 3j}
+
+
+def reduce_numbers(strategy):
+    reduce, rank = strategy.collective.reduce_numbers, strategy.rank
+    return strategy.gather_objects(
+        [
+            reduce(numbers * repeats, op, dtype)
+            for repeats in (0, 1, 500)  # the most go as a tensor
+            for numbers, op, dtype in (
+                ([2.0**-40 * rank, 1], "sum", torch.float64),
+                ([rank, -rank], "max", torch.int32),
+            )
+        ]
+    )
+
+
+def test_numbers_are_reduced_exactly():
+    expected = [numbers * repeats for repeats in (0, 1, 500) for numbers in ([2.0**-40 * 3, 3], [2, 0])]
+
+    assert launch(reduce_numbers, devices=3) == [expected] * 3
+
+
+def reduce_unequally_many_numbers(strategy):
+    strategy.collective.reduce_numbers([1] * (1 + strategy.rank), "max", torch.int32)
+
+
+def test_numbers_do_not_pair_up_with_another_collective():
+    with pytest.raises(rankwise.RankwiseError, match="different collectives"):
+        launch(reduce_unequally_many_numbers)
+
+
 def reduce_many_times(strategy):
     return [strategy.reduce(step * (strategy.rank + 1), "sum") for step in range(3000)]
 

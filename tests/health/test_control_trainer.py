@@ -58,11 +58,12 @@ class Overtime(pl.Callback):
         collective = trainer.strategy.core.collective
         for name in ("_barrier", "_all_reduce", "_all_gather", "_broadcast"):
             setattr(collective, name, self.counted(getattr(collective, name)))
+        collective.shared.reduce_numbers = self.counted(collective.shared.reduce_numbers)
 
     def counted(self, primitive):
-        def call(*args):
+        def call(*args, **options):
             self.calls += getattr(args[0], "numel", int)() < 20 if args else 1  # gradients are larger
-            return primitive(*args)
+            return primitive(*args, **options)
 
         return call
 

@@ -170,6 +170,7 @@ class OffTheHost:
 
     def __init__(self, collective):
         self.reduce_, self.gather_objects = collective.reduce_, collective.gather_objects
+        self.reduce_numbers = collective.reduce_numbers
         self.is_known_equal, self.device = collective.is_known_equal, self.Device("cpu")
 
 

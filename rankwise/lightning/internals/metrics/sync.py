@@ -41,13 +41,13 @@ class Logged:
 
     # Ranks may show one name differently, as with prog_bar=trainer.is_global_zero.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Logged) and (self.key, self.reduce_fx) == (other.key, other.reduce_fx)
+        return isinstance(other, Logged) and self.key == other.key and self.reduce_fx == other.reduce_fx
 
     def __hash__(self) -> int:
         return hash(self.key)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Counted(Contribution):
     """A step's mean on a GPU, where its weight may be too. Reading that would make the host wait."""
 
@@ -69,7 +69,7 @@ class MetricSync:
         self._shared: dict[str, Logged] = {}
         self._this_step: dict[Logged, Contribution] = {}
         self._earlier_steps: dict[tuple[int, Logged], Contribution] = {}
-        self._step_reducer: NamedReducer[tuple[Logged | None, bool]] = NamedReducer(feed.context.world)
+        self._step_reducer: NamedReducer[Any] = NamedReducer(feed.context.world)
         self._epoch_reducer: NamedReducer[Logged] = NamedReducer(feed.context.world)
         self.latest: Record | None = None
         patches.set(results, "log", torch.compiler.disable(self._log))
@@ -135,14 +135,18 @@ class MetricSync:
             return _Counted(value, op, count=count)
         return Contribution(value, op, float(count))
 
-    def _reduce_steps(self, reducer: NamedReducer[tuple[K, bool]], own: dict[K, Contribution]) -> dict[K, Tensor]:
-        """A counted mean travels as two means, of value times count and of the count."""
+    def _reduce_steps(self, reducer: NamedReducer[Any], own: dict[K, Contribution]) -> dict[K, Tensor]:
+        dtypes = [item.value.dtype for item in self._results.values() if item.is_tensor]
+        narrow = torch.float64 not in (torch.get_default_dtype(), *dtypes)
+        if self._feed.context.device.type != "cuda":
+            return reducer.reduce(own, narrow=narrow)
+        # A counted mean travels as two means, of value times count and of the count.
         parts: dict[tuple[K, bool], Contribution] = {}
         for name, part in own.items():
             if isinstance(part, _Counted):
                 parts[name, True] = Contribution(torch.zeros_like(part.value) + part.count)
             parts[name, False] = Contribution(part.value * part.count) if isinstance(part, _Counted) else part
-        reduced = reducer.reduce(parts)
+        reduced = reducer.reduce(parts, narrow=narrow)
         return {
             name: value / reduced[name, True] if (name, True) in reduced else value
             for (name, is_count), value in reduced.items()
@@ -156,7 +160,7 @@ class MetricSync:
 
     def exchange_step(self, *, flag: bool = False) -> bool:
         """Collective: replace this step's values by their reductions. Returns whether any rank has set ``flag``."""
-        own: dict[Logged | None, Contribution] = dict(self._counted(self._this_step).items())
+        own = cast("dict[Logged | None, Contribution]", self._counted(self._this_step))
         self._this_step = {}
         if flag:
             own[None] = Contribution(torch.zeros((), device="cpu"))
@@ -164,7 +168,7 @@ class MetricSync:
         for logged, value in reduced.items():
             if logged is not None:
                 item = self._item(logged)
-                _set(item, _forward_cache=value.to(item.value.dtype))
+                _set(item, _forward_cache=value if value.dtype is item.value.dtype else value.to(item.value.dtype))
         return None in reduced
 
     def hold_step(self, step: int) -> None:
@@ -177,7 +181,7 @@ class MetricSync:
     def exchange_held_steps(self) -> dict[int, dict[str, Tensor]]:
         """Collective: the reduced values of the steps held so far, by step and by the name that loggers use."""
         own, self._earlier_steps, self._this_step = self._earlier_steps, {}, {}
-        reducer: NamedReducer[tuple[tuple[int, Logged], bool]] = NamedReducer(self._feed.context.world)
+        reducer: NamedReducer[Any] = NamedReducer(self._feed.context.world)
         steps: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for (step, logged), value in self._reduce_steps(reducer, self._counted(own)).items():
             if (item := self._item(logged)).meta.logger:

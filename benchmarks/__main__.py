@@ -77,12 +77,14 @@ def pretrained(args: argparse.Namespace, targets: Targets) -> str:
 def nodes(args: argparse.Namespace, targets: Targets) -> str:
     if subprocess.run([*ISOLATED, "tc", "-Version"], capture_output=True, check=False).returncode:
         return "This needs iproute2, and the right to make network namespaces: not measured.\n"
-    samples = running.run(
-        "benchmarks.nodes", [str(args.rounds), "OUT", *(args.only or TRAINER_TARGETS)], [{}], ISOLATED
-    )
-    for workload, column in samples.items():
-        targets.add(f"two nodes at 1 Gbit/s, {workload}", column, "rankwise Trainer", ["Lightning"], 0.8)
-    return table("ms a step", samples)
+    tables = []
+    for devices in (1, 2):
+        arguments = [str(devices), str(args.rounds), "OUT", *(args.only or TRAINER_TARGETS)]
+        samples = running.run("benchmarks.nodes", arguments, [{}], ISOLATED)
+        for workload, column in samples.items():
+            targets.add(f"2 x {devices} ranks at 1 Gbit/s, {workload}", column, "rankwise Trainer", ["Lightning"], 0.8)
+        tables.append(table(f"ms a step, 2 x {devices} ranks", samples))
+    return "\n".join(tables)
 
 
 def launch(args: argparse.Namespace, targets: Targets) -> str:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import lightning
 import torch.distributed as dist
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
@@ -188,6 +190,14 @@ def trainer(workload: Workload, make: Any, fused: bool | None = None, **flags: A
     return task.watch.milliseconds
 
 
+def lightnings_loop(workload: Workload) -> float:
+    """The limit for anything that keeps Lightning's loop: Trainers that run apart, fuse, and log nothing."""
+    task = Task(replace(workload, metrics=0), fused=True)
+    alone = SingleDeviceStrategy("cpu")
+    lightning.Trainer(strategy=alone, accelerator="cpu", max_epochs=1, **QUIET).fit(task, workload.loader(1))
+    return task.watch.milliseconds
+
+
 LIGHTNING = {
     "Lightning": partial(trainer, make=lightning.Trainer),
     "Lightning, fused=True": partial(trainer, make=lightning.Trainer, fused=True),
@@ -197,6 +207,7 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
     "ddp": {
         "no communication": limit,
         "no communication, fused=True": partial(limit, fused=True),
+        "no communication, fused=True, Lightning's loop": lightnings_loop,
         **LIGHTNING,
         "rankwise Trainer, fused_optimizer=False": partial(trainer, make=rankwise.Trainer, fused_optimizer=False),
         "rankwise Trainer, shared_memory=False": partial(trainer, make=rankwise.Trainer, shared_memory=False),
@@ -216,11 +227,13 @@ GROUPS: dict[str, dict[str, Callable[[Workload], float]]] = {
     "nodes": {name: LIGHTNING[name] for name in ("Lightning", "rankwise Trainer")},
     "gpu": LIGHTNING,
 }
+_WITHOUT_SHARING = "rankwise Trainer, shared_memory=False"
+GROUPS["nodes of several ranks"] = GROUPS["nodes"] | {_WITHOUT_SHARING: GROUPS["ddp"][_WITHOUT_SHARING]}
 _BESIDE_THE_TARGETS = {
     "no communication",
     "Lightning, fused=True",
     "rankwise Trainer, fused_optimizer=False",
-    "rankwise Trainer, shared_memory=False",
+    _WITHOUT_SHARING,
     "hand-written DDP, fused=True, bucket views",
 }
 GROUPS["brief"] = {name: each for name, each in GROUPS["ddp"].items() if name not in _BESIDE_THE_TARGETS}

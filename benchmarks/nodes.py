@@ -1,4 +1,4 @@
-"""Two nodes of one rank each, in network namespaces that a shaped link joins: ``nodes.py ROUNDS OUT WORKLOAD...``.
+"""Two nodes, in network namespaces that a shaped link joins: ``nodes.py RANKS_A_NODE ROUNDS OUT WORKLOAD...``.
 
 It becomes the first node, so start it through ``ISOLATED``. The link ends with the processes.
 """
@@ -25,14 +25,16 @@ def _set_up(enter: list[str], address: str) -> None:
         subprocess.run([*enter, *command.split()], check=True)
 
 
-def _variables(node: int) -> dict[str, str]:
-    layout = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "RANK": node, "GROUP_RANK": node, "LOCAL_RANK": 0}
+def _variables(rank: int, devices: int) -> dict[str, str]:
+    layout = {"WORLD_SIZE": 2 * devices, "LOCAL_WORLD_SIZE": devices, "RANK": rank}
+    layout["GROUP_RANK"], layout["LOCAL_RANK"] = divmod(rank, devices)
     network = {"MASTER_ADDR": _ADDRESSES[0], "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "link0"}
     no_queries = {"RES_OPTIONS": "attempts:0"}  # torch's store looks up the name of its own address
-    return running.thread_variables(2) | {name: str(value) for name, value in (layout | network | no_queries).items()}
+    variables = layout | network | no_queries | running.thread_variables(2 * devices)
+    return {name: str(value) for name, value in variables.items()}
 
 
-def main(rounds: str, out: str, *workloads: str) -> None:
+def main(ranks_a_node: str, rounds: str, out: str, *workloads: str) -> None:
     if Path("/proc/net/route").read_text().splitlines()[1:]:
         sys.exit(f"This would change the machine's own network. Put `{' '.join(ISOLATED)}` before the command.")
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as second:
@@ -43,8 +45,10 @@ def main(rounds: str, out: str, *workloads: str) -> None:
         enter = ([], ["nsenter", "--net", "--target", str(second.pid)])
         for prefix, address in zip(enter, _ADDRESSES, strict=True):
             _set_up(prefix, address)
-        arguments = ["nodes", rounds, "OUT", *workloads]
-        samples = running.run("benchmarks.ranks", arguments, [_variables(0), _variables(1)], *enter)
+        devices = int(ranks_a_node)
+        arguments = ["nodes" if devices == 1 else "nodes of several ranks", rounds, "OUT", *workloads]
+        variables = [_variables(rank, devices) for rank in range(2 * devices)]
+        samples = running.run("benchmarks.ranks", arguments, variables, *[enter[0]] * devices, *[enter[1]] * devices)
     Path(out).write_text(json.dumps(samples))
 
 

@@ -9,6 +9,11 @@ from rankwise.collectives.shared_memory import SharedMemory
 _GRADIENT_TAG = -1
 
 
+def ends_a_pass(bucket: dist.GradBucket) -> bool:
+    """A static graph's first buckets come after backward has ended, and none of them says that it is the last."""
+    return bucket.is_last() or torch._C._current_graph_task_id() == -1
+
+
 class BucketAverager:
     """Averages all buckets when the last is ready: on the CPU there is no idle hardware to overlap with.
 
@@ -23,8 +28,7 @@ class BucketAverager:
     def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         self._ready[bucket.index() :] = [(bucket.buffer(), averaged)]  # drops what a failed backward left
-        # A static graph's first buckets come after backward has ended, and none of them says that it is the last.
-        if bucket.is_last() or torch._C._current_graph_task_id() == -1:
+        if ends_a_pass(bucket):
             ready, self._ready = self._ready, []
             for gradients, future in ready:
                 self._average(gradients)

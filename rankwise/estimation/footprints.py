@@ -11,7 +11,7 @@ import torch
 
 from rankwise.estimation.job import Job, Variation
 from rankwise.estimation.recording import Timeline, Trace, Use
-from rankwise.strategies import FSDP, DeepSpeed, Strategy
+from rankwise.strategies import DDP, FSDP, DeepSpeed, Strategy
 from rankwise.strategies.deepspeed import filling
 from rankwise.strategies.deepspeed.settings import OFFLOAD_OPTIMIZER, OFFLOAD_PARAMETERS, ZERO
 
@@ -117,7 +117,7 @@ def usage_of(strategy: Strategy, trace: Trace, job: Job) -> Usage:
     elif isinstance(strategy, DeepSpeed) and strategy.stage:
         _zero(footprint, strategy, job)
     else:
-        _replicas(footprint, job, has_buckets=strategy.needs.distributed_type == "ddp")
+        _replicas(footprint, job, has_buckets=_has_buckets(strategy, trace, job))
     return footprint.usage(job)
 
 
@@ -135,6 +135,12 @@ def _scratch(trace: Trace, job: Job, *, has_masters: bool = False) -> int:
 def _is_copied(job: Job) -> bool:
     """gloo copies what it sends. NCCL and shared memory do not."""
     return not job.on_gpu and (job.topology.num_nodes > 1 or not job.options.shared_memory)
+
+
+def _has_buckets(strategy: Strategy, trace: Trace, job: Job) -> bool:
+    if isinstance(strategy, DDP) and not (job.on_gpu or _is_copied(job)) and job.topology.world_size > 1:
+        return not strategy.spares_buckets([each.bytes for each in trace.weights if each.is_trained])
+    return strategy.needs.distributed_type == "ddp"
 
 
 def _replicas(footprint: _Footprint, job: Job, *, has_buckets: bool) -> None:

@@ -54,12 +54,16 @@ def timing_final_wait(loss: Tensor) -> Iterator[None]:
         yield
 
 
+def sparse_tables(module: nn.Module) -> list[Tensor]:
+    tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return [each.weight for each in tables if each.sparse and each.weight.requires_grad]
+
+
 def unshare_sparse_gradients(module: nn.Module) -> ExitStack:
     """Tables whose outputs are added get gradients with the same values in memory, which DDP would divide twice."""
     hooks = ExitStack()
-    for layer in module.modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
-            hooks.enter_context(layer.weight.register_hook(_own_copy))
+    for table in sparse_tables(module):
+        hooks.enter_context(table.register_hook(_own_copy))
     return hooks
 
 

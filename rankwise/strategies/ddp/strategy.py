@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.nn.parallel import DistributedDataParallel
 
+from rankwise.accelerators import heap
 from rankwise.checkpoints.state import TrainingState
+from rankwise.collectives.node_hook import NodeAverager
 from rankwise.collectives.shared_memory import SharedMemory
 from rankwise.collectives.shared_memory_hook import BucketAverager
 from rankwise.collectives.shared_shards import shared_memory_of
+from rankwise.collectives.torch_group import TorchCollective
 from rankwise.errors import ConfigurationError
 from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
@@ -30,6 +33,7 @@ from rankwise.strategies.refusals import unused_parameters_error
 _SET_BY_THE_PLAN = {"self", "module", "device_ids", "output_device", "process_group", "device_mesh"}
 _WRAPPER_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - _SET_BY_THE_PLAN
 _BUCKET_OPTIONS = {"bucket_cap_mb", "bucket_cap_mb_list"}
+_BUFFER_OPTIONS = {"broadcast_buffers", "forward_sync_buffers", "init_sync"}
 
 
 class DDP(Strategy):
@@ -97,13 +101,44 @@ class DDP(Strategy):
         self._reduced: dict[Tensor, tuple[str, torch.Size]] = {
             each: (name, each.shape) for name, each in named if each.requires_grad
         }
+        self._averages_in_place = (
+            self._shared_memory is not None
+            and not backward.sparse_tables(module)
+            and self.spares_buckets([each.nbytes for each in self._reduced])
+        )
         self._hooks: ExitStack = backward.unshare_sparse_gradients(module)
+        self._top_of_heap: object = None
+        self._by_node: NodeAverager | None = None
         if self.comm_hook is not None:
             hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
             wrapper.register_comm_hook(self.comm_state, hook)
-        elif self._shared_memory and not options.get("skip_all_reduce_unused_params"):  # may skip the last bucket
-            wrapper.register_comm_hook(BucketAverager(self._shared_memory), BucketAverager.hook)
+        elif not options.get("skip_all_reduce_unused_params"):  # may skip the last bucket
+            self._use_shared_memory(wrapper)
         return wrapper
+
+    def _use_shared_memory(self, wrapper: DistributedDataParallel) -> None:
+        world, topology, options = self.collective, self.topology, self.plan.options
+        if self._shared_memory:
+            wrapper.register_comm_hook(BucketAverager(self._shared_memory), BucketAverager.hook)
+        elif (
+            options.shared_memory
+            and isinstance(world, TorchCollective)
+            and self.device.type == "cpu"
+            and options.process_group_backend in (None, "gloo")
+            and 1 < topology.num_nodes < topology.world_size
+        ):
+            self._by_node = NodeAverager.open(world, topology.node_rank, options.timeout)
+            if self._by_node is not None:
+                self._hooks.callback(self._by_node.close)
+                wrapper.register_comm_hook(self._by_node, NodeAverager.hook)
+
+    def spares_buckets(self, gradient_bytes: Sequence[int]) -> bool:
+        """Whether gradients of these sizes, where shared memory carries them, are averaged without the reducer.
+
+        Nothing overlaps with backward there, so buckets only add a copy. That pays for small tensors alone.
+        """
+        has_chosen = self.comm_hook is not None or bool(self.wrapper_options.keys() - _BUFFER_OPTIONS)
+        return not has_chosen and sum(gradient_bytes) >= len(gradient_bytes) * replicas.WORTH_A_CALL_BYTES
 
     @property
     def replicas_agree(self) -> bool:
@@ -135,10 +170,12 @@ class DDP(Strategy):
             return
         if self._averages_late is None and not any(highest_on_any_rank(self.collective, [backward.is_reentrant(loss)])):
             self._averages_late = False
-        if self._averages_late is False:
-            self._reduce_during_backward(wrapper, loss, differentiate)
-        else:
+        if self._averages_late is not False:
             self._reduce_after_backward(wrapper, loss, differentiate)
+        elif self._averages_in_place:
+            self._reduce_in_place(wrapper, loss, differentiate)
+        else:
+            self._reduce_during_backward(wrapper, loss, differentiate)
         # DDP ignores for good what was frozen when it was built, and what only an optimizer holds.
         replicas.average_gradients(self.collective, self._outside_reducer)
 
@@ -154,6 +191,8 @@ class DDP(Strategy):
             with backward.timing_final_wait(loss) if waits_unseen else nullcontext():
                 differentiate(self.scale_loss(loss))
         except RuntimeError as error:
+            if self._by_node is not None and self._by_node.error is not None:
+                raise self._by_node.error from None
             if refusal := backward.explained(error, self.module, self._reduced):
                 raise refusal from error
             raise
@@ -166,6 +205,18 @@ class DDP(Strategy):
             raise backward.changed(self.module, self._reduced) or self._unused_parameters_error(loss) from error
         # DDP regroups its buckets once. Left to the next forward, the old and new would sit beside Adam's state.
         reducer._rebuild_buckets()
+
+    def _reduce_in_place(
+        self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
+    ) -> None:
+        differentiate(self.scale_loss(loss))
+        # Refused as the reducer would, so that a script which runs here runs on GPUs too.
+        missing = {each for each in self._reduced if each.grad is None}
+        if missing and not wrapper.find_unused_parameters and missing - backward.leaves_of(loss):
+            raise backward.changed(self.module, self._reduced) or self._unused_parameters_error(loss)
+        replicas.average_gradients(self.collective, list(self._reduced))
+        gradients = (each.grad for each in self._reduced)
+        self._top_of_heap = heap.topmost(each for each in gradients if each is not None and not each.is_sparse)
 
     def _reduce_after_backward(
         self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
@@ -202,11 +253,11 @@ class DDP(Strategy):
             wrapper._sync_buffers()
 
     def release(self, *, failed: bool) -> None:
-        self._outside_reducer = []
+        self._outside_reducer, self._top_of_heap = [], None
         if isinstance(self.wrapper, DistributedDataParallel):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
             self._hooks.close()
-            self._reduced = {}
+            self._reduced, self._by_node = {}, None
             for parameter in self.module.parameters():
                 if parameter.grad is not None:  # a view keeps its bucket on the device even after module.cpu()
                     parameter.grad = parameter.grad.data

@@ -229,11 +229,11 @@ def column(size: int) -> dict[str, str]:
         costs(size, timings_window), timings.window_steps(size)
     )
     found |= {name: _shown(costs(size, each)) for name, each in NOW_AND_THEN.items()}
-    first, *others = costs(size, position)
-    found["a save's data position: rank zero"] = f"{first.received / 1e6:.1f} MB, {first.seconds:.2f} s"
+    first, *others = min((costs(size, position) for _ in range(TRIES)), key=lambda ranks: ranks[0].seconds)
+    found["a save's data position: rank zero"] = f"{first.received / 1e6:.1f} MB, {1e3 * first.seconds:.0f} ms"
     found["the same: each other rank"] = _shown(others)
-    found["a sharded save's index, on rank zero"] = f"{checkpoint_index(size):.2f} s"
-    found["rendezvous and check-in of all ranks"] = f"{start_up(size):.2f} s"
+    found["a sharded save's index, on rank zero"] = f"{1e3 * min(map(checkpoint_index, [size] * TRIES)):.0f} ms"
+    found["rendezvous and check-in of all ranks"] = f"{1e3 * min(map(start_up, [size] * TRIES)):.0f} ms"
     at_rest, when_stuck, named_after = watchdog(size)
     found["rank zero's watchdog, of a core: healthy, stuck"] = f"{at_rest:.1%}, {when_stuck:.1%}"
     found[f"a stuck rank is named, with `report_after={REPORT_AFTER}`"] = f"{named_after:.1f} s"

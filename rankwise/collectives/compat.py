@@ -6,6 +6,7 @@ BORROWED = Borrowed(
     "torch",
     TESTED_TORCH,
     {
+        "torch:Tensor": "_is_zerotensor",
         "torch._C": "_current_graph_task_id",
         "torch._C._distributed_c10d": "_dump_fr_trace_json",
         "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",

@@ -44,8 +44,10 @@ class NodeAverager:
 
     @classmethod
     def open(cls, world: TorchCollective, node_rank: int, timeout: float) -> "NodeAverager | None":
-        """Collective: None on every rank, unless the ranks of every node can share memory."""
+        """Collective: None on every rank, unless some nodes have several ranks, and all those can share memory."""
         nodes = world.gather_objects(node_rank)
+        if not 1 < len(set(nodes)) < world.size:
+            return None
         node, shared = subgroup(world, nodes, timeout), None
         if node.size > 1:
             shared = SharedMemory.open(node, world.timeout or timeout, _raise_out_of_step)

@@ -183,7 +183,7 @@ def _signature(tag: int, kind: str, tensor: Tensor, src: int = 0) -> int:
 
 def _copy(source: Tensor, out: Tensor) -> None:
     """Between contiguous tensors. On one thread memmove is faster: it need not fetch the lines that it overwrites."""
-    if torch.get_num_threads() > 1 or source.is_complex():
+    if torch.get_num_threads() > 1 or source.is_complex() or source._is_zerotensor():  # not what their memory holds
         out.copy_(source)
     else:
         ctypes.memmove(out.data_ptr(), source.data_ptr(), source.nbytes)

@@ -27,9 +27,9 @@ def is_pretrained(parameter: Tensor) -> bool:
     return bool(vars(parameter).get("_is_hf_initialized"))
 
 
-def is_viewed(parameter: Tensor) -> bool:
+def is_viewed(tensor: Tensor) -> bool:
     """Whether another tensor, such as a ``state_dict`` entry, shares its memory."""
-    storage = parameter.untyped_storage()
+    storage = tensor.untyped_storage()
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 

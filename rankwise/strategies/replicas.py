@@ -1,6 +1,5 @@
 """Keeping whole replicas equal, over any collective."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -45,27 +44,30 @@ def average_gradients(collective: Collective, parameters: Sequence[Tensor]) -> N
     layouts = [0 if p.grad is None else 2 if p.grad.is_sparse else 1 for p in trainable]
     found = highest_on_any_rank(collective, layouts)
     used = [(parameter, layout == 2) for parameter, layout in zip(trainable, found, strict=True) if layout]
-    gradients = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used}
+    gradients = {p: _writable_gradient(p) for p, _ in used}
     large = _average_large(collective, gradients)
     _in_buckets(collective.reduce_, [gradient for p, gradient in gradients.items() if p not in large])
     for parameter, sparse in used:
         parameter.grad = gradients[parameter].to_sparse(1) if sparse else gradients[parameter]
 
 
+def _writable_gradient(parameter: Tensor) -> Tensor:
+    """A function such as ``sgn`` gives zeros that have no memory."""
+    gradient = parameter.grad
+    return torch.zeros_like(parameter) if gradient is None or gradient._is_zerotensor() else gradient.to_dense()
+
+
 def _average_large(collective: Collective, gradients: dict[Tensor, Tensor]) -> set[Tensor]:
     """Through shared memory, large gradients are averaged where they lie. Returns their parameters."""
     if (shared := shared_memory_of(collective)) is None:
         return set()
-    carried = {parameter: gradient for parameter, gradient in gradients.items() if shared.carries(gradient)}
-    # Views that are added get gradients in the same memory, and not on every rank if the model branches.
-    owners = Counter(gradient.untyped_storage().data_ptr() for gradient in carried.values())
-    large = [each for each in carried if each.nbytes >= WORTH_A_CALL_BYTES]
+    large = [p for p, each in gradients.items() if shared.carries(each) and each.nbytes >= WORTH_A_CALL_BYTES]
     for parameter in large:
-        gradient = carried[parameter]
-        if owners[gradient.untyped_storage().data_ptr()] > 1 or gradient.stride() != parameter.stride():
-            gradient = gradients[parameter] = torch.empty_like(parameter).copy_(gradient)
-        in_memory_order = gradient.permute(gradient.dim_order())
-        shared.all_reduce(in_memory_order, "sum", tag=_GRADIENT_TAG, divisor=collective.size)
+        in_memory_order = gradients[parameter].data.permute(parameter.dim_order())
+        dense = in_memory_order.contiguous()
+        shared.all_reduce(dense, "sum", tag=_GRADIENT_TAG, divisor=collective.size)
+        if dense is not in_memory_order:
+            in_memory_order.copy_(dense)
     return set(large)
 
 

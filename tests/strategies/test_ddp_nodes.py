@@ -33,9 +33,13 @@ class Mixed(nn.Module):
         return self.head(self.norm(self.stem(rows + self.table(tokens)))).square().mean()
 
 
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
 def in_one_process():
     model = seeded(lambda: Mixed(sparse=False))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = sgd(model)
     for rows, tokens in zip(ROWS, TOKENS, strict=True):
         model(rows, tokens, True).backward()
         optimizer.step()
@@ -44,9 +48,7 @@ def in_one_process():
 
 
 def train(strategy):
-    model, optimizer = strategy.setup(
-        lambda: seeded(lambda: Mixed(sparse=True)), lambda model: torch.optim.SGD(model.parameters(), 0.1)
-    )
+    model, optimizer = strategy.setup(lambda: seeded(lambda: Mixed(sparse=True)), sgd)
     with patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as reductions:
         for step in zip(ROWS, TOKENS, strict=True):
             rows, tokens = (each.chunk(strategy.world_size)[strategy.rank] for each in step)
@@ -90,6 +92,28 @@ def test_only_each_nodes_first_rank_sends_gradients(sizes):
         assert not threads_left
 
 
+def train_static(strategy):
+    model, optimizer = strategy.setup(lambda: seeded(lambda: Mixed(sparse=False)), sgd)
+    for step in zip(ROWS, TOKENS, strict=True):
+        rows, tokens = (each.chunk(strategy.world_size)[strategy.rank] for each in step)
+        strategy.backward(model(rows, tokens, strategy.rank == 0))
+        strategy.step(optimizer)
+    return model.state_dict()
+
+
+def run_static():
+    flags = {"accelerator": "cpu", "sync_batchnorm": True, "timeout": 60}
+    return rankwise.connect(strategy=DDP(static_graph=True), **flags).launch(train_static)
+
+
+def test_a_static_graph_on_uneven_nodes_whose_number_is_not_given():
+    environments = nodes_of(1, 2)
+    for variables in environments:
+        del variables["GROUP_WORLD_SIZE"]
+
+    torch.testing.assert_close(in_processes(environments, run_static), [in_one_process()] * 3, atol=1e-6, rtol=0)
+
+
 def train_where_one_node_cannot_share():
     opened = SharedMemory.open if int(os.environ["RANK"]) < 2 else lambda *_: None
     with patch.object(SharedMemory, "open", opened):
@@ -103,7 +127,7 @@ def test_all_nodes_use_gloo_if_one_cannot_share_memory():
 
 
 def die_in_backward(strategy):
-    model, _ = strategy.setup(lambda: nn.Linear(5, 3), lambda model: torch.optim.SGD(model.parameters(), 0.1))
+    model, _ = strategy.setup(lambda: nn.Linear(5, 3), sgd)
     loss = model(ROWS[0]).sum()
     strategy.barrier()
     if strategy.rank == 3:

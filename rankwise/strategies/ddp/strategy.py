@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise.accelerators import heap
 from rankwise.checkpoints.state import TrainingState
 from rankwise.collectives.node_hook import NodeAverager
 from rankwise.collectives.shared_memory import SharedMemory
@@ -25,6 +24,7 @@ from rankwise.strategies import replicas
 from rankwise.strategies.base import Strategy
 from rankwise.strategies.ddp import backward
 from rankwise.strategies.ddp.compat import BORROWED
+from rankwise.strategies.ddp.in_place import InPlaceAverager
 from rankwise.strategies.engine import MakeOptimizers
 from rankwise.strategies.gradients import highest_on_any_rank, parameters_of
 from rankwise.strategies.needs import Needs
@@ -101,36 +101,41 @@ class DDP(Strategy):
         self._reduced: dict[Tensor, tuple[str, torch.Size]] = {
             each: (name, each.shape) for name, each in named if each.requires_grad
         }
-        self._averages_in_place = (
+        self._in_place = InPlaceAverager(self._reduced)
+        self._needs_no_buckets = (
             self._shared_memory is not None
             and not backward.sparse_tables(module)
             and self.spares_buckets([each.nbytes for each in self._reduced])
         )
         self._hooks: ExitStack = backward.unshare_sparse_gradients(module)
-        self._top_of_heap: object = None
-        self._by_node: NodeAverager | None = None
+        self._averager: BucketAverager | NodeAverager | None = None
+        self._averager_is_hooked = False
         if self.comm_hook is not None:
             hook = self.comm_wrapper(self.comm_hook) if self.comm_wrapper else self.comm_hook
             wrapper.register_comm_hook(self.comm_state, hook)
         elif not options.get("skip_all_reduce_unused_params"):  # may skip the last bucket
-            self._use_shared_memory(wrapper)
+            self._averager = self._open_averager()
         return wrapper
 
-    def _use_shared_memory(self, wrapper: DistributedDataParallel) -> None:
-        world, topology, options = self.collective, self.topology, self.plan.options
+    def _open_averager(self) -> BucketAverager | NodeAverager | None:
+        world, options = self.collective, self.plan.options
         if self._shared_memory:
-            wrapper.register_comm_hook(BucketAverager(self._shared_memory), BucketAverager.hook)
-        elif (
-            options.shared_memory
-            and isinstance(world, TorchCollective)
-            and self.device.type == "cpu"
-            and options.process_group_backend in (None, "gloo")
-            and 1 < topology.num_nodes < topology.world_size
+            return BucketAverager(self._shared_memory)
+        is_gloo = self.device.type == "cpu" and options.process_group_backend in (None, "gloo")
+        if not (
+            options.shared_memory and is_gloo and self.topology.num_nodes > 1 and isinstance(world, TorchCollective)
         ):
-            self._by_node = NodeAverager.open(world, topology.node_rank, options.timeout)
-            if self._by_node is not None:
-                self._hooks.callback(self._by_node.close)
-                wrapper.register_comm_hook(self._by_node, NodeAverager.hook)
+            return None
+        if averager := NodeAverager.open(world, self.node_rank, options.timeout):
+            self._hooks.callback(averager.close)
+        return averager
+
+    def _hook_averager(self, wrapper: DistributedDataParallel) -> None:
+        """As late as possible, since the reducer takes one hook, and users register theirs on the wrapper."""
+        if self._averager is not None and not (self._averager_is_hooked or wrapper._comm_hooks):
+            wrapper.register_comm_hook(self._averager, type(self._averager).hook)
+            wrapper._comm_hooks.clear()  # it cannot be copied with the wrapper
+            self._averager_is_hooked = True
 
     def spares_buckets(self, gradient_bytes: Sequence[int]) -> bool:
         """Whether gradients of these sizes, where shared memory carries them, are averaged without the reducer.
@@ -172,7 +177,7 @@ class DDP(Strategy):
             self._averages_late = False
         if self._averages_late is not False:
             self._reduce_after_backward(wrapper, loss, differentiate)
-        elif self._averages_in_place:
+        elif self._needs_no_buckets and not wrapper._comm_hooks:
             self._reduce_in_place(wrapper, loss, differentiate)
         else:
             self._reduce_during_backward(wrapper, loss, differentiate)
@@ -182,17 +187,18 @@ class DDP(Strategy):
     def _reduce_during_backward(
         self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
     ) -> None:
+        self._hook_averager(wrapper)
         reducer: Any = wrapper.reducer
         reducer._rebuild_buckets()
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([loss] if wrapper.find_unused_parameters and not wrapper.static_graph else [])
-        waits_unseen = self.device.type == "cpu" and (self.comm_hook is not None or self._shared_memory is None)
+        waits_unseen = self.device.type == "cpu" and (bool(wrapper._comm_hooks) or self._shared_memory is None)
         try:
             with backward.timing_final_wait(loss) if waits_unseen else nullcontext():
                 differentiate(self.scale_loss(loss))
         except RuntimeError as error:
-            if self._by_node is not None and self._by_node.error is not None:
-                raise self._by_node.error from None
+            if isinstance(self._averager, NodeAverager) and self._averager.error is not None:
+                raise self._averager.error from None
             if refusal := backward.explained(error, self.module, self._reduced):
                 raise refusal from error
             raise
@@ -209,14 +215,13 @@ class DDP(Strategy):
     def _reduce_in_place(
         self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
     ) -> None:
+        versions = self._in_place.versions()
         differentiate(self.scale_loss(loss))
         # Refused as the reducer would, so that a script which runs here runs on GPUs too.
-        missing = {each for each in self._reduced if each.grad is None}
-        if missing and not wrapper.find_unused_parameters and missing - backward.leaves_of(loss):
+        missing = set() if wrapper.find_unused_parameters else self._in_place.unchanged_since(versions)
+        if missing and missing - backward.leaves_of(loss):
             raise backward.changed(self.module, self._reduced) or self._unused_parameters_error(loss)
-        replicas.average_gradients(self.collective, list(self._reduced))
-        gradients = (each.grad for each in self._reduced)
-        self._top_of_heap = heap.topmost(each for each in gradients if each is not None and not each.is_sparse)
+        self._in_place.average(self.collective)
 
     def _reduce_after_backward(
         self, wrapper: DistributedDataParallel, loss: Tensor, differentiate: Callable[[Tensor], None]
@@ -228,7 +233,7 @@ class DDP(Strategy):
         if self._averages_late is None:
             needs_it = wrapper.find_unused_parameters or max(counts.values(), default=0) > 1
             self._averages_late = any(highest_on_any_rank(self.collective, [needs_it]))
-        replicas.average_gradients(self.collective, list(self._reduced))
+        self._in_place.average(self.collective)
 
     def _unused_parameters_error(self, loss: Tensor) -> ConfigurationError:
         accounted = backward.leaves_of(loss) | set(self._outside_reducer)
@@ -253,11 +258,11 @@ class DDP(Strategy):
             wrapper._sync_buffers()
 
     def release(self, *, failed: bool) -> None:
-        self._outside_reducer, self._top_of_heap = [], None
+        self._outside_reducer = []
         if isinstance(self.wrapper, DistributedDataParallel):
             self.wrapper._remove_autograd_hooks()  # a second fit's reducer must be the only one
             self._hooks.close()
-            self._reduced, self._by_node = {}, None
+            self._reduced, self._averager, self._in_place = {}, None, InPlaceAverager(())
             for parameter in self.module.parameters():
                 if parameter.grad is not None:  # a view keeps its bucket on the device even after module.cpu()
                     parameter.grad = parameter.grad.data

@@ -157,16 +157,13 @@ class ModelParallel(MeshStrategy):
             if isinstance(each.grad, DTensor) and each.grad.placements != each.placements:
                 each.grad = each.grad.redistribute(placements=each.placements)
         self._first_gradients.compare()
-        group, parts = self.context.data_parallel, {}
+        group, parts = self.context.data_parallel, []
         for parameter in used_on_any_rank(group, split) if group.size > 1 and split else ():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            part = local(parameter).detach()
-            part.grad = parts[part] = local(parameter.grad)
-        replicas.average_gradients(group, list(parts))
-        for part, gradient in parts.items():
-            if part.grad is not None and part.grad is not gradient:
-                gradient.copy_(part.grad)
+            parts.append(part := local(parameter).detach())
+            part.grad = local(parameter.grad)
+        replicas.average_gradients(group, parts)
         # Over all ranks, so that kernels which round differently cannot make the copies drift apart.
         replicas.average_gradients(self.collective, [each for each in parameters if not isinstance(each, DTensor)])
 

@@ -47,6 +47,7 @@ from rankwise.strategies.replica_check import ReplicaCheck, compare_structure
 
 Call = Callable[[], object]
 ROWS, PARAMETERS, REPORT_AFTER = 8192, 300, 10
+TRIES = 5  # of what happens once, where a garbage collection or a slow core would hide the growth
 
 
 def control(context: RankContext) -> Call:

@@ -8,7 +8,7 @@ BORROWED = Borrowed(
     {
         "torch": "_foreach_mul_ _foreach_norm",
         "torch._C": "_is_fwd_grad_enabled _storage_Use_Count",
-        "torch:Tensor": "_is_zerotensor _version",
+        "torch:Tensor": "_is_zerotensor",
         "torch:UntypedStorage": "_cdata",
         "torch.distributed.checkpoint.filesystem": "_StorageInfo",
         "torch.nn:Module": "_apply _parameters",

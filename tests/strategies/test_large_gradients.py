@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import rankwise
@@ -132,15 +133,17 @@ def counting_hook(sizes, bucket):
     return allreduce_hook(None, bucket)
 
 
-def register_a_hook_later(strategy):
+def register_a_hook_later(strategy, is_reentrant):
     model, _ = strategy.setup(stack, sgd)
     strategy.wrapper.register_comm_hook(sizes := [], counting_hook)
-    strategy.backward(model(ROWS[0]).sum())
+    hidden = model[0](ROWS[0])
+    strategy.backward(checkpoint(model[1], hidden, use_reentrant=is_reentrant).sum())
     return sum(sizes)
 
 
-def test_a_hook_that_is_registered_on_the_wrapper_gets_every_gradient():
-    assert launch(register_a_hook_later) == 2 * (WIDTH + 1) * WIDTH
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_hook_that_is_registered_on_the_wrapper_gets_every_gradient(is_reentrant):
+    assert launch(register_a_hook_later, is_reentrant) == 2 * (WIDTH + 1) * WIDTH
 
 
 def copy_the_wrapper(strategy):

@@ -95,7 +95,7 @@ class DDP(Strategy):
         wrapper.require_forward_param_sync = False
         wrapper._static_graph_delay_allreduce_enqueued = True
         self._graph_is_recorded = False
-        self._averages_late: bool | None = False if wrapper.static_graph or self.comm_hook else None
+        self._averages_late: bool | None = False if wrapper.static_graph else None
         """Whether gradients are averaged after backward, without the reducer. None until the first backward."""
         named = replicas.without_ignored(module, module.named_parameters())
         self._reduced: dict[Tensor, tuple[str, torch.Size]] = {
@@ -173,6 +173,8 @@ class DDP(Strategy):
         if not (isinstance(wrapper, DistributedDataParallel) and (self.syncing or wrapper.static_graph)):
             super().run_backward(loss, differentiate)
             return
+        if wrapper._comm_hooks:  # only the reducer calls a user's hook
+            self._averages_late = False
         if self._averages_late is None and not any(highest_on_any_rank(self.collective, [backward.is_reentrant(loss)])):
             self._averages_late = False
         if self._averages_late is not False:

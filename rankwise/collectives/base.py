@@ -154,7 +154,7 @@ class Collective(ABC):
         """Reduce one tensor in place. This is for gradients, so no round is spent on checking that the ranks agree."""
         op = _operation_named(op)
         marked = operation(reported_as, waits=self.size > 1) if reported_as else self._operation("reduce")
-        with marked, _contiguous(tensor) as dense:
+        with marked, as_contiguous(tensor) as dense:
             self._reduce(dense, "sum" if op == "mean" else op, checked=False)
             if op == "mean":
                 dense.div_(self.size)
@@ -182,7 +182,7 @@ class Collective(ABC):
     def broadcast_(self, tensor: Tensor, src: int = 0) -> None:
         """Overwrite one tensor with rank ``src``'s. Like ``reduce_``, it spends no round on checking."""
         self._check_source(src)
-        with self._operation("broadcast"), _contiguous(tensor) as dense:
+        with self._operation("broadcast"), as_contiguous(tensor) as dense:
             self._label(f"src={src}", dense.dtype, dense.shape)
             if self._encloses(dense):
                 dense.copy_(self._exchange_tags(dense)[src])
@@ -454,7 +454,7 @@ def _encode(value: object) -> Tensor:
 
 
 @contextmanager
-def _contiguous(tensor: Tensor) -> Iterator[Tensor]:
+def as_contiguous(tensor: Tensor) -> Iterator[Tensor]:
     target = tensor.detach()
     dense = target.contiguous()
     yield dense

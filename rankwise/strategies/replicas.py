@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.collectives import Collective
+from rankwise.collectives.base import as_contiguous
 from rankwise.collectives.shared_shards import shared_memory_of
 from rankwise.strategies.gradients import highest_on_any_rank
 
@@ -64,10 +65,8 @@ def _average_large(collective: Collective, gradients: dict[Tensor, Tensor]) -> s
     large = [p for p, each in gradients.items() if shared.carries(each) and each.nbytes >= WORTH_A_CALL_BYTES]
     for parameter in large:
         in_memory_order = gradients[parameter].data.permute(parameter.dim_order())
-        dense = in_memory_order.contiguous()
-        shared.all_reduce(dense, "sum", tag=_GRADIENT_TAG, divisor=collective.size)
-        if dense is not in_memory_order:
-            in_memory_order.copy_(dense)
+        with as_contiguous(in_memory_order) as dense:
+            shared.all_reduce(dense, "sum", tag=_GRADIENT_TAG, divisor=collective.size)
     return set(large)
 
 

@@ -58,8 +58,8 @@ def train(strategy):
     return model.state_dict(), sum(each.numel() for each in sent if not each.is_sparse)
 
 
-def run(function, **options):
-    strategy = DDP(find_unused_parameters=True, bucket_cap_mb=1e-5, timeout=60, **options)
+def run(function):
+    strategy = DDP(find_unused_parameters=True, bucket_cap_mb=1e-5, timeout=60)
     return rankwise.connect(strategy=strategy, accelerator="cpu", sync_batchnorm=True).launch(function)
 
 

@@ -38,9 +38,8 @@ class Wide(nn.Module):
         left, right = self.left.view(WIDTH, WIDTH), self.right.view(WIDTH, WIDTH)
         hidden = self.adapter(hidden) if is_first else hidden
         gain, shift = self.gain.view(1, WIDTH), self.shift.view(1, WIDTH)
-        if (
-            is_first and not accumulates
-        ):  # these get their gradients in the same memory, which torch accumulates wrongly
+        # Added views get their gradients in the same memory, which torch accumulates wrongly.
+        if is_first and not accumulates:
             hidden = hidden @ (left + right) * (gain + shift)
         else:
             hidden = hidden @ left * gain + hidden.sin() @ right + shift

@@ -168,7 +168,7 @@ class MetricSync:
         for logged, value in reduced.items():
             if logged is not None:
                 item = self._item(logged)
-                _set(item, _forward_cache=value if value.dtype is item.value.dtype else value.to(item.value.dtype))
+                _set(item, _forward_cache=value.to(item.value.dtype))
         return None in reduced
 
     def hold_step(self, step: int) -> None:
